@@ -1,0 +1,128 @@
+"""The unit that stages hand on: consecutive records of one input, and the account of those left out."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from stream.errors import BadRecord, DataError
+from stream.settings import Settings, Shape
+
+Record = TypeVar("Record")
+Other = TypeVar("Other")
+
+
+class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How far one input has been consumed, and what it must still look like when a run resumes."""
+
+    name: str
+    size: int | None = None
+    # Changes whenever the file may have: its modification time, or an object's version.
+    stamp: str | None = None
+    line: int = 0
+    # `crc` covers the records up to `checked`, which trails `line` only where an error cut a batch short.
+    checked: int = 0
+    crc: int = 0
+    done: bool = False
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The marks of input number `index` on either side of a batch."""
+
+    index: int
+    before: Mark
+    after: Mark
+
+
+class Reject(msgspec.Struct, gc=False):
+    """A record that was left out."""
+
+    file: str
+    line: int
+    reason: str
+    detail: str
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What packing and writing need to know of the tokenizer."""
+
+    size: int
+    eos_id: int | None
+    engine: str
+
+
+@dataclass(frozen=True)
+class Batch(Generic[Record]):
+    """Records of one input. `lines[i]` is the line of `records[i]`, or its number where the input has no lines.
+
+    A batch may be empty. Change one through `filter` and `map`, which keep every record accounted for.
+    """
+
+    file: str
+    lines: list[int] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
+    rejects: list[Reject] = field(default_factory=list)
+    # (line, counter in Stats, amount), for what a stage did to a record that it kept.
+    notes: list[tuple[int, str, int]] = field(default_factory=list)
+    unit: Literal["line", "record"] = "line"
+    shape: Shape | None = None
+    vocabulary: Vocabulary | None = None
+    progress: Progress | None = None
+
+    def filter(self, keep: Callable[[Record], object], reason: str = "filtered") -> "Batch[Record]":
+        """Keep the records for which `keep` is true, and count the others as dropped for `reason`."""
+
+        def dropped(record: Any) -> BadRecord:
+            return BadRecord(reason, "left out by a filter", fault=False, tokens=len(record) if self.vocabulary else 0)
+
+        return self._sifted([record if keep(record) else dropped(record) for record in self.records])
+
+    def map(self, change: Callable[[Record], Other]) -> "Batch[Other]":
+        """Replace each record by `change(record)`."""
+        return self.holding([change(record) for record in self.records])
+
+    def holding(self, records: list[Other], **changes: Any) -> "Batch[Other]":
+        """This batch with other records in the same places."""
+        return replace(self, records=records, **changes)  # type: ignore[arg-type, return-value]
+
+    def settle(self, results: list[Other | BadRecord], settings: Settings) -> Iterator["Batch[Other]"]:
+        """Yield the batch of one result for each record. At a fault that is not skipped, yield what precedes it."""
+        if settings.on_error == "fail" and BadRecord in map(type, results):
+            for place, result in enumerate(results):
+                if isinstance(result, BadRecord) and result.fault:
+                    advice = f"{result.detail} (--on-error skip leaves such records out)"
+                    yield self.before(self.lines[place])._sifted(results[:place])
+                    raise DataError(advice, self.file, self.lines[place], self.unit)
+        yield self._sifted(results)
+
+    def before(self, line: int) -> "Batch[Record]":
+        """The part of the batch that precedes `line`."""
+        count = bisect_left(self.lines, line)
+        progress = self.progress
+        if progress is not None:
+            reached = max(line - 1, progress.before.line)
+            progress = replace(progress, after=msgspec.structs.replace(progress.before, line=reached))
+        return self.holding(
+            self.records[:count],
+            lines=self.lines[:count],
+            rejects=[reject for reject in self.rejects if reject.line < line],
+            notes=[note for note in self.notes if note[0] < line],
+            progress=progress,
+        )
+
+    def _sifted(self, results: list[Any]) -> "Batch[Any]":
+        if BadRecord not in map(type, results):
+            return self.holding(results)
+        lines, records, rejects = [], [], list(self.rejects)
+        for line, result in zip(self.lines, results, strict=True):
+            if isinstance(result, BadRecord):
+                rejects.append(Reject(self.file, line, result.reason, result.detail, result.tokens))
+            else:
+                lines.append(line)
+                records.append(result)
+        return self.holding(records, lines=lines, rejects=rejects)

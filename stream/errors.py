@@ -1,0 +1,79 @@
+"""The exception tree, and the wording that messages share."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+
+class StreamError(Exception):
+    """Any error that a user can cause. Its message is one printable line."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class SettingsError(StreamError):
+    """An option, tokenizer or template that cannot be used."""
+
+
+class DataError(StreamError):
+    """Input that cannot be read, or output that cannot be written. `file` and `line` give the place, if known."""
+
+    def __init__(self, message: str, file: str | None = None, line: int | None = None, unit: str = "line") -> None:
+        if line is not None:
+            message = f"{unit} {line}: {message}"
+        super().__init__(message if file is None else f"{file}: {message}")
+        self.file = file
+        self.line = line
+
+
+class ResumeError(StreamError):
+    """A folder or saved state that this run cannot continue."""
+
+
+class BadRecord(Exception):
+    """Why one record is left out. Stages turn it into a reject, so it never reaches a user.
+
+    A fault stops the run unless bad records are skipped. Any other record is dropped and counted.
+    """
+
+    def __init__(self, reason: str, detail: str, *, fault: bool = True, tokens: int = 0) -> None:
+        self.reason = reason
+        self.detail = detail
+        self.fault = fault
+        self.tokens = tokens
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from the data cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def excerpt(value: object, limit: int = 60) -> str:
+    """A value from the data, short enough for a message."""
+    text = repr(value[: limit + 1] if isinstance(value, str | list) else value)
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+@contextmanager
+def io_errors(name: object, action: str) -> Iterator[None]:
+    """Report a failure of the operating system as a DataError that names the file."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise DataError(f"cannot {action}: {error.strerror or error}", str(name)) from error
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SettingsError(
+            f"this needs the '{extra}' extra ({error}); in the streampack checkout run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,211 @@
+"""Every option, declared once for the Python API, the command line and the manifest."""
+
+import dataclasses
+import datetime
+import difflib
+import operator
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args, get_origin
+
+import msgspec
+
+from stream.errors import SettingsError
+
+Shape = Literal["text", "input_ids", "completion", "alpaca", "messages", "sharegpt"]
+Strategy = Literal["top-off", "first-fit", "sequential"]
+FormatName = Literal["jsonl", "parquet", "megatron", "nemo", "bridge"]
+Overlong = Literal["split", "truncate", "drop", "error"]
+NormalizerName = Literal["nfc", "nfd", "nfkc", "nfkd", "lowercase", "strip-accents", "strip"]
+NormalizerStep = str | Callable[[str], str]
+PathLike = str | os.PathLike[str]
+
+DEFAULT_OPEN_BINS = 256
+LARGEST_ID = 2**31 - 1
+
+
+def option(
+    default: Any,
+    help: str,
+    metavar: str | None = None,
+    *,
+    least: float | None = None,
+    most: int = LARGEST_ID,
+    convert: Callable[[Any], Any] | None = None,
+    pinned: bool = True,
+) -> Any:
+    """Declare an option. `convert` stands in for the type check. A `pinned` option may not change on resuming."""
+    metadata = {"help": help, "metavar": metavar, "least": least, "most": most, "convert": convert, "pinned": pinned}
+    return field(default=default, metadata=metadata)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def choices(annotation: Any) -> tuple[str, ...]:
+    """The values of a Literal or optional Literal; none for any other type."""
+    literals = [part for part in (annotation, *get_args(annotation)) if get_origin(part) is Literal]
+    return get_args(literals[0]) if literals else ()
+
+
+def _tokenizer(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _steps(value: Any) -> tuple[NormalizerStep, ...]:
+    if isinstance(value, str):
+        value = [name.strip() for name in value.split(",") if name.strip()]
+    steps = (value,) if callable(value) else tuple(value)
+    for step in steps:
+        if not callable(step) and step not in get_args(NormalizerName):
+            raise ValueError(f"{step!r} is not one of {', '.join(get_args(NormalizerName))}")
+    return steps
+
+
+def _variables(value: Any) -> dict[str, Any]:
+    encoded = value if isinstance(value, str) else msgspec.json.encode(dict(value))
+    return msgspec.json.decode(encoded, type=dict[str, Any])
+
+
+def _date(value: Any) -> str:
+    return datetime.date.fromisoformat(str(value)).isoformat()
+
+
+def _shard(value: Any) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", value if isinstance(value, str) else "/".join(map(str, value)))
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError(f"expected I/N with I from 0 to N - 1, such as 0/4, not {value!r}")
+    return int(match[1]), int(match[2])
+
+
+def _function(value: Any) -> Any:
+    if not callable(value):
+        raise TypeError("expected a function")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of a run, checked. Each keyword is a flag of `streampack pack`, in snake case."""
+
+    pack_size: int = option(dataclasses.MISSING, "Tokens in a bin.", "N", least=1)
+    tokenizer: Any = option(
+        None, "A hub id, model folder, tokenizer.json, or 'bytes'.", "NAME", convert=_tokenizer, pinned=False
+    )
+    engine: Literal["auto", "tokenizers", "fastokens"] = option("auto", "The library that encodes.", pinned=False)
+
+    shape: Shape | None = option(None, "The kind of record. By default a field flag or the first record decides.")
+    text_field: str | None = option(None, "Name or dotted path of the text.", "PATH")
+    prompt_field: str | None = option(None, "Name or dotted path of the prompt.", "PATH")
+    completion_field: str | None = option(None, "Name or dotted path of the completion.", "PATH")
+    messages_field: str | None = option(None, "Name or dotted path of the conversation.", "PATH")
+    on_error: Literal["fail", "skip"] = option("fail", "What a bad record does.")
+    rejects: PathLike | None = option(None, "List each record left out, as JSONL.", "FILE", convert=os.fspath)
+    max_record_bytes: int = option(64 << 20, "The largest record accepted.", "N", least=1, most=2**40)
+    # Python only: it has no help, so it has no flag.
+    transform: Callable[[Any], Any] | None = option(None, "", convert=_function)
+
+    normalize: NormalizerStep | Sequence[NormalizerStep] | None = option(
+        None, f"Steps to apply in order, from: {', '.join(get_args(NormalizerName))}.", "A,B", convert=_steps
+    )
+    eos: str | None = option(None, "The token that ends a text. By default the model's own.", "TOKEN")
+    no_eos: bool = option(False, "Add no end token.")
+    parse_special: bool = option(False, "Let special-token text in the data become its id.")
+    chat_template: PathLike | None = option(
+        None, "A Jinja template in place of the model's.", "FILE", convert=os.fspath, pinned=False
+    )
+    train_on: Literal["assistant", "last", "all"] = option("assistant", "The turns that count in the loss.")
+    template_vars: Mapping[str, Any] | str | None = option(
+        None, "Variables for the chat template, as a JSON object.", "JSON", convert=_variables
+    )
+    template_date: str | datetime.date | None = option(
+        None, "The date that a chat template sees. By default the day the run began.", "YYYY-MM-DD", convert=_date
+    )
+
+    overlong: Overlong | None = option(
+        None, "What to do with a record longer than a bin. By default text is split and fine-tuning data dropped."
+    )
+    strategy: Strategy = option("top-off", "How bins are filled. 'sequential' keeps input order.")
+    open_bins: int = option(DEFAULT_OPEN_BINS, "Bins held in memory; 0 is unbounded.", "N", least=0)
+    max_sequences: int | None = option(None, "The most sequences in a bin.", "N", least=1)
+    align: int = option(1, "Pad each sequence to a multiple of N, without loss.", "N", least=1)
+    pad: bool = option(False, "Pad each bin to the pack size, without loss.")
+    pad_id: int | None = option(None, "The id to pad with. By default EOS, or 0 where there is none.", "ID", least=0)
+    shuffle: int = option(0, "Shuffle through a buffer of N sequences.", "N", least=0)
+    seed: int = option(0, "The seed of the shuffle.", "S", least=0, most=2**63 - 1)
+
+    format: FormatName | None = option(None, "The output format. By default the suffix of -o decides, else jsonl.")
+    sources: bool = option(False, "Add each sequence's file, line and first token to its row.")
+    part_bins: int | None = option(None, "Bins in each part of --out-dir. By default 2^25 tokens' worth.", "N", least=1)
+
+    follow: bool = option(False, "Keep reading as files grow and appear.", pinned=False)
+    max_wait: float | None = option(None, "Emit a bin that has waited this long.", "SECONDS", least=0, pinned=False)
+    shard: tuple[int, int] | str | None = option(None, "Pack share I of N, counting from 0.", "I/N", convert=_shard)
+
+    def __post_init__(self) -> None:
+        for declared in dataclasses.fields(self):
+            try:
+                object.__setattr__(self, declared.name, _checked(declared, getattr(self, declared.name)))
+            except (TypeError, ValueError, msgspec.DecodeError) as error:
+                raise SettingsError(f"{flag(declared.name)}: {error}") from None
+        if self.eos is not None and self.no_eos:
+            raise SettingsError("--eos and --no-eos contradict each other")
+        if self.align > self.pack_size:
+            raise SettingsError(f"--align {self.align} is larger than --pack-size {self.pack_size}")
+        if len(flagged := self._flagged_shapes()) > 1:
+            raise SettingsError(f"--shape and the field flags name different kinds of record: {', '.join(flagged)}")
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Settings":
+        """Settings from a caller's keywords, where a wrong name is a SettingsError too."""
+        names = [declared.name for declared in dataclasses.fields(cls)]
+        for name in options:
+            if name not in names:
+                close = difflib.get_close_matches(name, names, 1)
+                raise SettingsError(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        if "pack_size" not in options:
+            raise SettingsError("pack_size is required")
+        return cls(**options)
+
+    def _flagged_shapes(self) -> list[Shape]:
+        implied: dict[Shape, object] = {
+            "text": self.text_field,
+            "completion": self.prompt_field or self.completion_field,
+            "messages": self.shape != "sharegpt" and self.messages_field,
+        }
+        return [shape for shape in get_args(Shape) if implied.get(shape) or shape == self.shape]
+
+    @property
+    def given_shape(self) -> Shape | None:
+        """The shape that the flags decide, if they do."""
+        return next(iter(self._flagged_shapes()), None)
+
+    @property
+    def share(self) -> tuple[int, int]:
+        """This run's shard and the number of shards."""
+        return _shard(self.shard or (0, 1))
+
+    def pinned(self) -> dict[str, Any]:
+        """The options that a resumed run must repeat, as JSON values. A function stands as its name."""
+        values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.metadata["pinned"]}
+        encoded = msgspec.json.encode(values, enc_hook=lambda step: getattr(step, "__name__", type(step).__name__))
+        return msgspec.json.decode(encoded, type=dict[str, Any])
+
+
+def _checked(declared: dataclasses.Field[Any], value: Any) -> Any:
+    rules = declared.metadata
+    if value is None and declared.default is None:
+        return None
+    if rules["convert"]:
+        return rules["convert"](value)
+    if (allowed := choices(declared.type)) and value not in allowed:
+        raise ValueError(f"{value!r} is not one of {', '.join(allowed)}")
+    if hasattr(value, "__index__") and not isinstance(value, bool):
+        value = operator.index(value)  # NumPy integers
+    value = msgspec.convert(value, declared.type)
+    if rules["least"] is not None and not rules["least"] <= value <= rules["most"]:
+        raise ValueError(f"must be from {rules['least']} to {rules['most']}, not {value}")
+    return value

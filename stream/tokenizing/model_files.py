@@ -1,0 +1,130 @@
+"""Finds a tokenizer's definition and the config files beside it."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stream.errors import SettingsError
+
+_HUB_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A tokenizer as stored. `definition` is the text of its tokenizer.json."""
+
+    name: str
+    definition: bytes
+    folder: Path | None = None
+    # What tokenizer_config.json holds, or the same facts from a transformers tokenizer.
+    config: dict[str, Any] = field(default_factory=dict)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """A config file of the model's folder; empty where there is none."""
+        return _read_json(self.folder / name) if self.folder else {}
+
+    def named_tokens(self) -> dict[str, str]:
+        """The special tokens by role, such as `eos_token`, as transformers resolves them."""
+        config = dict(self.config)
+        if "added_tokens_decoder" not in config:
+            config |= self.read_json("special_tokens_map.json")
+        if isinstance(extra := config.get("extra_special_tokens"), dict):
+            config |= extra
+        named = {role: token for role, token in config.items() if role.endswith("_token")}
+        texts = {role: token.get("content") if isinstance(token, dict) else token for role, token in named.items()}
+        return {role: text for role, text in texts.items() if isinstance(text, str)}
+
+
+def find_model_files(tokenizer: Any) -> ModelFiles:
+    """Resolve the `tokenizer` option."""
+    if not isinstance(tokenizer, str):
+        return _from_object(tokenizer)
+    if tokenizer == "bytes":
+        return ModelFiles("bytes", _bytes_definition(), config={"eos_token": "<|endoftext|>"})
+    path = Path(os.path.expanduser(tokenizer))
+    if not os.path.exists(path):
+        if tokenizer.startswith((".", "/", "~")) or tokenizer.endswith(".json"):
+            raise SettingsError(f"--tokenizer {tokenizer}: no such file or folder")
+        path = _from_hub(tokenizer)
+    file = path / "tokenizer.json" if path.is_dir() else path
+    try:
+        definition = file.read_text(encoding="utf-8-sig").encode()
+    except (OSError, UnicodeError) as error:
+        raise SettingsError(f"--tokenizer {tokenizer}: cannot read it as a tokenizer.json: {error}") from error
+    return ModelFiles(tokenizer, definition, file.parent, _read_json(file.parent / "tokenizer_config.json"))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError) as error:
+        raise SettingsError(f"{path}: cannot read it as a JSON object: {error}") from error
+
+
+def _from_hub(repository: str) -> Path:
+    import huggingface_hub
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Silent(tqdm):
+        monitor_interval = 0
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+
+    try:
+        # A cached model starts without the network, and cannot change under a job that resumes.
+        needed = ("tokenizer.json", "tokenizer_config.json", "config.json")
+        cached = [huggingface_hub.try_to_load_from_cache(repository, name) for name in needed]
+        if all(isinstance(path, str) for path in cached):
+            return Path(str(cached[0])).parent
+        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=_HUB_FILES, tqdm_class=Silent))
+    except Exception as error:  # The hub client's errors share no base class.
+        cause = str(error).strip().partition("\n")[0]
+        raise SettingsError(f"--tokenizer {repository}: not a file or folder, and the hub says: {cause}") from error
+
+
+def _from_object(tokenizer: Any) -> ModelFiles:
+    """Copy a `tokenizers` or transformers tokenizer by serializing it, which leaves the caller's unchanged."""
+    name = type(tokenizer).__name__
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if name == "CompiledTokenizer":
+        return ModelFiles(name, tokenizer.__reduce__()[1][0])
+    if not hasattr(backend, "to_str"):
+        raise SettingsError(f"--tokenizer: expected a name, a path, or a tokenizers or transformers object, not {name}")
+    config = dict(getattr(tokenizer, "special_tokens_map", {}), chat_template=getattr(tokenizer, "chat_template", None))
+    return ModelFiles(getattr(tokenizer, "name_or_path", "") or name, backend.to_str().encode(), config=config)
+
+
+def byte_alphabet() -> list[str]:
+    """The character that stands for each byte in a byte-level vocabulary."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    stand_ins = iter(range(0x100, 0x200))
+    return [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]
+
+
+def _bytes_definition() -> bytes:
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    definition = {
+        "version": "1.0",
+        "added_tokens": [{"id": 256, "content": "<|endoftext|>", "special": True, **flags}],
+        "normalizer": None,
+        "pre_tokenizer": byte_level,
+        "post_processor": None,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": {char: byte for byte, char in enumerate(byte_alphabet())}, "merges": []},
+    }
+    return json.dumps(definition).encode()

@@ -1,0 +1,117 @@
+"""A loaded tokenizer: its engine, its own special tokens, and its end token."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from functools import cached_property
+
+import msgspec
+
+from stream.batches import Vocabulary
+from stream.errors import BadRecord, SettingsError, StreamError
+from stream.settings import LARGEST_ID, Settings
+from stream.tokenizing.definition import Definition
+from stream.tokenizing.engines import Engine, Ids, load_engines
+from stream.tokenizing.finder import TokenFinder
+from stream.tokenizing.model_files import find_model_files
+
+
+class Tokenizer:
+    """The tokenizer that `settings` name. `prefix` and `suffix` are the ids that it puts around any text."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.files = find_model_files(settings.tokenizer)
+        try:
+            self.definition = Definition.parse(self.files.definition)
+            self.reference, self.engine = load_engines(self.definition, settings.engine)
+            self.added_tokens = self.definition.added_tokens()
+            self.prefix, self.suffix = self._own_tokens()
+        except StreamError:
+            raise
+        except Exception as error:  # tokenizers raises plain Exceptions.
+            raise SettingsError(f"--tokenizer {self.files.name}: not a usable tokenizer.json: {error}") from error
+        self.special = TokenFinder(token.content for token in self.added_tokens if token.special)
+        self.vocabulary = Vocabulary(self._size(), self._find_eos(), self.engine.name)
+
+    def encode(self, texts: list[str], parse_special: bool) -> Sequence[Ids | BadRecord]:
+        """Each text's ids as int32 bytes, with no token added, or why it has none."""
+        try:
+            return self.engine.encode(texts, parse_special)
+        except Exception:
+            # One text must not fail its batch, or the output would depend on where batches are cut.
+            return [self._encode_alone(text, parse_special) for text in texts]
+
+    def _encode_alone(self, text: str, parse_special: bool) -> Ids | BadRecord:
+        engines: list[Engine] = [self.engine, self.reference]
+        for engine in engines:
+            try:
+                return engine.encode([text], parse_special)[0]
+            except Exception as error:
+                cause = str(error)
+        return BadRecord("cannot-tokenize", f"the tokenizer fails on this text: {cause}")
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self.reference.native.token_to_id(token)
+        return found
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.reference.native.decode(ids, skip_special_tokens=False))
+
+    @cached_property
+    def ending(self) -> bytes:
+        """The ids that follow a text: the tokenizer's own, then EOS unless those already end with it."""
+        if self._settings.no_eos:
+            return self.suffix
+        if self.vocabulary.eos_id is None:
+            raise SettingsError(f"{self.files.name} names no EOS token; pass --no-eos, or {self._eos_advice()}")
+        eos = array("i", [self.vocabulary.eos_id]).tobytes()
+        return self.suffix if self.suffix.endswith(eos) else self.suffix + eos
+
+    def fingerprint(self) -> str:
+        """A digest of all that decides the ids of a text, the engine apart."""
+        facts = repr((self.vocabulary.eos_id, sorted(self.files.named_tokens().items())))
+        return hashlib.sha256(self.files.definition + facts.encode()).hexdigest()
+
+    def _own_tokens(self) -> tuple[bytes, bytes]:
+        # A text with no ids would not show on which side of it the added ones go.
+        for text in ("a", self.reference.native.id_to_token(self.reference.native.get_vocab_size(False) - 1) or ""):
+            try:
+                bare, whole = self.reference.own_tokens(text)
+            except Exception:
+                continue
+            starts = [start for start in range(len(whole) + 1) if whole[start : start + len(bare)] == bare]
+            if len(starts) == 1:
+                return array("i", whole[: starts[0]]).tobytes(), array("i", whole[starts[0] + len(bare) :]).tobytes()
+        raise ValueError("cannot tell which tokens its post-processor adds")
+
+    def _size(self) -> int:
+        """One more than the largest id. Ids may have gaps, so counting tokens would not do."""
+        vocab = self.definition.model["vocab"]
+        is_list = bytes(memoryview(vocab)[:1]) == b"["
+        ids = [self.reference.native.get_vocab_size() - 1] if is_list else list(msgspec.json.decode(vocab).values())
+        ids += [self.token_id(token.content) or 0 for token in self.added_tokens]
+        largest = max(*ids, *array("i", self.prefix + self.suffix), 0)
+        if largest > LARGEST_ID:
+            raise SettingsError(f"--tokenizer {self.files.name}: id {largest} does not fit in 32 bits")
+        return int(largest) + 1
+
+    def _find_eos(self) -> int | None:
+        if (given := self._settings.eos) is not None:
+            if self.token_id(given) is None:
+                raise SettingsError(f"--eos {given!r} is not a token of {self.files.name}; use {self._eos_advice()}")
+            return self.token_id(given)
+        if named := self.files.named_tokens().get("eos_token"):
+            return self.token_id(named)
+        for name in ("config.json", "generation_config.json"):
+            found = self.files.read_json(name).get("eos_token_id")
+            # Of several stop tokens, the first is the one that ends a plain text.
+            found = found[0] if isinstance(found, list) and found else found
+            if isinstance(found, int) and 0 <= found <= LARGEST_ID and self.reference.native.id_to_token(found):
+                return found
+        return None
+
+    def _eos_advice(self) -> str:
+        candidates = [token.content for token in self.added_tokens if token.special]
+        listed = ", ".join(candidates[:12]) + (", ..." if len(candidates) > 12 else "")
+        return f"--eos with one of: {listed}" if candidates else "--eos with a token of its vocabulary"
