@@ -1,0 +1,1 @@
+"""Fine-tuning records: conversations and completions, as token ids with loss masks."""

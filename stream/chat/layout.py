@@ -1,0 +1,224 @@
+"""Where the trained text lies among the pieces into which a template's marks cut a rendering.
+
+A layout is worked out on a stand-in and checked against its labels. It then serves each conversation of that outline.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate, groupby, takewhile
+from typing import NamedTuple
+
+from stream.chat.messages import content_text
+from stream.chat.stand_ins import LABEL, StandIn, omitted
+from stream.chat.template import CLOSE, INNER, OPEN, PASS, unclear
+from stream.records import Chat
+
+MARKER = r"(?:<[^<>\s]+>|\[[^\[\]\s]+\])"
+_LEADING_MARKER = re.compile(rf"\s*{MARKER}")
+_UNIT = re.compile(rf"{MARKER}|\w+|.", re.DOTALL)
+_TAG_MARK = re.compile(f"([{OPEN}{CLOSE}])")
+
+
+class Header(NamedTuple):
+    """What the model is given, not asked for: the whole generation prompt, and the part that earlier turns keep."""
+
+    prompt: str
+    kept: str
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How a template wraps an assistant's turn."""
+
+    headers: Mapping[str, Header]  # By the role of the turn before. Generation tags need none.
+    terminator: str  # Where there is none, the marker that follows the turn is what ends it.
+    trailer: str  # What comes after the terminator.
+
+
+class Span(NamedTuple):
+    """One stretch of trained text: the pieces from `first` up to `stop`, less `header`, plus the marker `ender`."""
+
+    turn: int
+    first: int
+    stop: int
+    header: Header
+    ender: str
+    hollow: str | None  # What is left of it, whitespace apart, if the template prints none of the turn's text.
+
+
+class _Run(NamedTuple):
+    """Pieces in a row that belong to an assistant's turn."""
+
+    turn: int
+    first: int
+    stop: int
+    has_header: bool = False
+    before_result: bool = False
+
+
+_NO_HEADER = Header("", "")
+
+
+class Layout:
+    """The layout of `stand_in`, whose rendering is `marked`, when the turns from `first_turn` on are trained."""
+
+    def __init__(self, stand_in: StandIn, marked: str, tagged: bool, framing: Framing, first_turn: int) -> None:
+        self._tagged = tagged
+        self._framing = framing
+        # Some templates print tool results from a loop within the assistant's own pass.
+        self._fine = not tagged and any(
+            len({label.assistant for label in stand_in.found_in(text)}) > 1 for text in marked.split(PASS)
+        )
+        pieces = self._cut(marked)
+        self._piece_count = len(pieces)
+        runs = _tagged_runs(stand_in, pieces) if tagged else self._loop_runs(stand_in, marked)
+        text, starts = "".join(pieces), [0, *accumulate(map(len, pieces))]
+        spans = [self._span(stand_in, text, starts, run) for run in runs]
+        _check(stand_in, text, [self._bounds(span, text, starts) for span in spans], first_turn)
+        self._spans = [span for span in spans if span.turn >= first_turn]
+        self._every_block = tagged and self._spans == spans and not any(span.ender for span in spans)
+
+    def apply(self, chat: Chat, marked: str) -> tuple[str, list[int]]:
+        """A rendering's text, and the start and end of each trained stretch of it, in order."""
+        pieces = self._cut(marked)
+        text, starts = "".join(pieces), [0, *accumulate(map(len, pieces))]
+        if len(pieces) != self._piece_count:
+            if self._every_block:
+                return text, starts[1:-1]
+            raise unclear("the chat template arranges its turns according to their text")
+        bounds: list[int] = []
+        for span in self._spans:
+            start, end = self._bounds(span, text, starts)
+            is_hollow = span.hollow is not None and end - start < len(span.hollow) + 32
+            if is_hollow and _ink(text[start:end]) == span.hollow and content_text(chat.messages[span.turn]).strip():
+                raise omitted(span.turn, "content")
+            # The marker that ends one turn may be the first thing in the next.
+            start = max(start, bounds[-1]) if bounds else start
+            bounds += (start, max(start, end))
+        return text, bounds
+
+    def _cut(self, marked: str) -> list[str]:
+        if self._tagged:
+            return cut_at_tags(marked)
+        return marked.replace(INNER, PASS if self._fine else "").split(PASS)
+
+    def _loop_runs(self, stand_in: StandIn, marked: str) -> Iterator[_Run]:
+        first = 0
+        for one_pass in marked.split(PASS):
+            pieces = self._cut(one_pass)
+            if turns := [label.turn for label in stand_in.found_in(one_pass) if label.assistant]:
+                # Odd pieces are whole inner loops.
+                foreign = [
+                    i % 2 == 1 and any(not label.assistant for label in stand_in.found_in(piece))
+                    for i, piece in enumerate(pieces)
+                ]
+                for is_foreign, group in groupby(range(len(pieces)), foreign.__getitem__):
+                    run = list(group)
+                    if not is_foreign:
+                        stop = run[-1] + 1
+                        yield _Run(min(turns), first + run[0], first + stop, run[0] == 0, stop < len(pieces))
+            first += len(pieces)
+
+    def _span(self, stand_in: StandIn, text: str, starts: list[int], run: _Run) -> Span:
+        body = text[starts[run.first] : starts[run.stop]]
+        header = self._header(stand_in, run.turn, body) if run.has_header else _NO_HEADER
+        labels = stand_in.found_in(body)
+        ender = ""
+        if labels and self._lacks_ending(run, tail=LABEL.split(body)[-1]):
+            following = _LEADING_MARKER.match(text, starts[run.stop])
+            ender = following[0] if following and not LABEL.search(following[0]) else ""
+        span = Span(run.turn, run.first, run.stop, header, ender, None)
+        if {label.what for label in labels} != {"content"}:
+            return span
+        start, end = self._bounds(span, text, starts)
+        return span._replace(hollow=_ink(LABEL.sub("", text[start:end])))
+
+    def _lacks_ending(self, run: _Run, tail: str) -> bool:
+        """Whether the model could only stop here by writing the marker that comes next."""
+        terminator = self._framing.terminator
+        if self._tagged or not terminator:
+            return not terminator
+        return terminator not in tail if run.before_result else not tail.strip()
+
+    def _header(self, stand_in: StandIn, turn: int, body: str) -> Header:
+        headers = self._framing.headers
+        usual = headers.get(stand_in.chat.messages[turn - 1]["role"], headers["user"])
+        kept = shared_start(usual.kept, body)
+        if usual.kept.strip() and not kept.strip():
+            raise unclear(f"the chat template opens turn {turn + 1} in an unknown way")
+        # Only what the template printed here may count as a header, never a content that looks like one.
+        return Header(usual.prompt if body.startswith(usual.prompt) else kept, kept)
+
+    def _bounds(self, span: Span, text: str, starts: list[int]) -> tuple[int, int]:
+        start, end = starts[span.first], starts[span.stop]
+        if text.startswith(span.header.prompt, start, end):
+            start += len(span.header.prompt)
+        elif text.startswith(span.header.kept, start, end):
+            start += len(span.header.kept)
+        else:
+            raise unclear(f"the chat template opens turn {span.turn + 1} according to its text")
+        if span.ender:
+            if not text.startswith(span.ender, end):
+                raise unclear(f"the chat template ends turn {span.turn + 1} according to the text")
+            return start, end + len(span.ender)
+        if self._tagged or not self._framing.terminator:
+            return start, end
+        if text.endswith(self._framing.trailer, start, end):
+            end -= len(self._framing.trailer)
+        while end > start and text[end - 1].isspace():
+            end -= 1
+        return start, end
+
+
+def cut_at_tags(marked: str) -> list[str]:
+    """The pieces of a rendering, of which the odd ones lie in generation blocks. Blocks that touch or nest are one."""
+    pieces: list[list[str]] = [[]]
+    depth = 0
+    for part in _TAG_MARK.split(marked.replace(CLOSE + OPEN, "")):
+        if part not in (OPEN, CLOSE):
+            pieces[-1].append(part)
+            continue
+        depth += 1 if part == OPEN else -1
+        if depth < 0:
+            break
+        if depth == (part == OPEN):
+            pieces.append([])
+    if depth:
+        raise unclear("the template prints only part of a generation block")
+    return ["".join(piece) for piece in pieces]
+
+
+def shared_start(one: str, other: str) -> str:
+    """The common start of two texts, in whole markers and words."""
+    pairs = zip(_UNIT.findall(one), _UNIT.findall(other), strict=False)
+    return "".join(unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _tagged_runs(stand_in: StandIn, pieces: list[str]) -> Iterator[_Run]:
+    turn = 0
+    for index, piece in enumerate(pieces):
+        labels = stand_in.found_in(piece)
+        if index % 2:
+            # A block with no text of its own ends the assistant's turn before it, or opens the one to come.
+            turn = labels[0].turn if labels else turn
+            yield _Run(turn, index, index + 1)
+        elif labels and stand_in.chat.messages[labels[-1].turn]["role"] != "tool":
+            turn = max(turn, labels[-1].turn + 1)
+
+
+def _check(stand_in: StandIn, text: str, bounds: list[tuple[int, int]], first_turn: int) -> None:
+    """Raise unless all of the assistant's labels, and no others, lie within the bounds."""
+    position = 0
+    for start, end in [*bounds, (len(text), len(text))]:
+        for label in stand_in.found_in(text[position:start]):
+            if label.assistant:
+                raise unclear(f"cannot tell where the {label.what} of turn {label.turn + 1} starts and ends")
+        within = stand_in.found_in(text[start:end])
+        if not all(label.assistant for label in within) or len({label.turn < first_turn for label in within}) > 1:
+            raise unclear("the chat template does not set the trained turns apart from the others")
+        position = end
+
+
+def _ink(text: str) -> str:
+    return "".join(text.split())

@@ -1,0 +1,102 @@
+"""A compiled chat template whose output carries marks: at its generation tags, or else at its loops.
+
+A mark is a lone surrogate. No valid text holds one, so nothing in the data can imitate it.
+"""
+
+import datetime
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+
+from stream.chat.sandbox import Sandbox
+from stream.errors import BadRecord, SettingsError, excerpt
+from stream.records import Chat
+
+OPEN = "\ud800"  # A generation block starts.
+CLOSE = "\ud801"  # It ends.
+PASS = "\ud802"  # A pass of an outermost loop starts, or that loop ends.
+INNER = "\ud803"  # A loop directly within such a pass starts or ends.
+
+# What these print becomes a value, which the template may go on to trim, measure or compare.
+_CAPTURES = (nodes.Macro, nodes.CallBlock, nodes.FilterBlock, nodes.AssignBlock, nodes.Block)
+
+
+class Template:
+    """`tagged` tells whether the marks are those of generation tags or those of loops."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any], date: datetime.date) -> None:
+        sandbox = Sandbox(date)
+        self._variables = {**sandbox.globals, "documents": None, **variables}
+        try:
+            tree = sandbox.read(source)
+            blocks = sandbox.generation_blocks
+            self.tagged = bool(blocks)
+            captured = {id(scope) for capture in _captures(tree) for scope in capture.find_all(nodes.Scope)}
+            needs_check = any(id(block) in captured for block in blocks)
+            self._unmarked = sandbox.from_string(source) if needs_check else None
+            for block in blocks:
+                block.body = [_printing(OPEN), *block.body, _printing(CLOSE)]
+            if not self.tagged:
+                _mark_loops(tree, outermost=True)
+            self._marked = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            line = f"line {error.lineno}: " if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            raise SettingsError(f"the chat template is not valid: {line}{error}") from error
+
+    def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
+        """The text of `chat`, with marks."""
+        values = {"messages": chat.messages, "tools": chat.tools, "add_generation_prompt": add_generation_prompt}
+        marked = self._run(self._marked, values)
+        if self._unmarked and self.unmark(marked) != self._run(self._unmarked, values):
+            raise unclear("the template goes on to edit the text of a generation block")
+        return marked
+
+    def unmark(self, marked: str) -> str:
+        first, second = (OPEN, CLOSE) if self.tagged else (PASS, INNER)
+        return marked.replace(first, "").replace(second, "")
+
+    def _run(self, compiled: jinja2.Template, values: dict[str, Any]) -> str:
+        try:
+            return "".join(compiled.root_render_func(compiled.new_context(self._variables | values, shared=True)))
+        except Exception as error:  # A template can fail in any way that Python can.
+            detail = f"the chat template rejects it: {excerpt(str(error), 200)}"
+            raise BadRecord("template-error", detail, fault=False) from None
+
+
+def unclear(detail: str) -> BadRecord:
+    """Why a record's mask cannot be established."""
+    return BadRecord("mask-unclear", detail, fault=False)
+
+
+def _printing(mark: str) -> nodes.Output:
+    return nodes.Output([nodes.TemplateData(mark, lineno=1)], lineno=1)
+
+
+def _is_capture(node: nodes.Node) -> bool:
+    return isinstance(node, _CAPTURES) or (isinstance(node, nodes.For) and node.recursive)
+
+
+def _captures(tree: nodes.Node) -> Iterator[nodes.Node]:
+    return filter(_is_capture, tree.find_all(nodes.Stmt))
+
+
+def _mark_loops(parent: nodes.Node, outermost: bool) -> None:
+    """Mark the loops that print straight to the output, where a mark cannot change what the template does."""
+    for field in ("body", "elif_", "else_"):
+        marked: list[nodes.Node] = []
+        for node in getattr(parent, field, ()):
+            if _is_capture(node):
+                marked.append(node)
+            elif not isinstance(node, nodes.For) or not node.find(nodes.Output):
+                _mark_loops(node, outermost)
+                marked.append(node)
+            elif outermost:
+                _mark_loops(node, outermost=False)
+                node.body.insert(0, _printing(PASS))
+                marked += [node, _printing(PASS)]
+            else:
+                marked += [_printing(INNER), node, _printing(INNER)]
+        if marked:
+            setattr(parent, field, marked)
