@@ -28,6 +28,10 @@ class DataError(StreamError):
         self.line = line
 
 
+class Stopped(Exception):
+    """A run was asked to stop, and did. Only its owner sees this."""
+
+
 class ResumeError(StreamError):
     """A folder or saved state that this run cannot continue."""
 

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 ID_BYTES = 4
+IGNORED_LABEL = -100
 
 
 class Completion(Struct):

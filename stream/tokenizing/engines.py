@@ -126,7 +126,9 @@ def _probe(engine: Engine, reference: Engine, definition: Definition) -> None:
         for token in definition.added_tokens()
     }
     contexts = ["{0}", "a{0}b", "a {0} b", "A\n {0}{0}\n\tb", "{1} {0}."]
-    texts = _PROBES + [form.format(token.content, token.content.upper()) for token in kinds.values() for form in contexts]
+    texts = _PROBES + [
+        form.format(token.content, token.content.upper()) for token in kinds.values() for form in contexts
+    ]
     for parse_special in (False, True):
         expected = reference.encode(texts, parse_special)
         for text, ids, right in zip(texts, engine.encode(texts, parse_special), expected, strict=True):

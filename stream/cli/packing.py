@@ -1,0 +1,136 @@
+"""`streampack pack`: signals, progress and the summary around a run."""
+
+import gc
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stream.cli.summary import summary
+from stream.errors import SettingsError, Stopped, io_errors
+from stream.outputs import write_file
+from stream.pipeline import Control
+from stream.progress import Reading
+from stream.settings import Settings
+
+# How long a signal waits for a reader of stdout to take the rest of a row.
+_STALLED_SECONDS = 1.5
+
+
+def run_pack(
+    inputs: tuple[str, ...],
+    output: str | None,
+    out_dir: str | None,
+    ray: str | None,
+    ray_shards: int | None,
+    stats: str | None,
+    quiet: bool,
+    **options: Any,
+) -> None:
+    began, settings, source = time.monotonic(), Settings(**options), list(inputs) or ["-"]
+    output = None if output == "-" else output
+    if output is not None and out_dir is not None:
+        raise SettingsError("-o and --out-dir contradict each other")
+    if out_dir is None and (ray or settings.part_bins):
+        raise SettingsError(f"{'--ray' if ray else '--part-bins'} needs --out-dir")
+    if ray_shards and not ray:
+        raise SettingsError("--ray-shards needs --ray")
+    if not inputs and os.isatty(0):
+        raise SettingsError("no INPUT was given, and stdin is a terminal. See --help.")
+    if stats is not None:
+        _check_stats_path(stats, out_dir, output, settings.rejects)
+    _log_to_stderr(logging.ERROR if quiet else logging.INFO)
+    # A run makes millions of short-lived objects, and hardly a cycle.
+    gc.set_threshold(100_000)
+    shows_bar = not quiet and os.isatty(2) and not (output is None and out_dir is None and os.isatty(1))
+    with _progress_bar(shows_bar) as watch:
+        control = Control(watch, reports=(stats,))
+        with _stopped_by_signals(control, may_stall=out_dir is None and not (output and _is_regular(output))):
+            if out_dir is None:
+                result = write_file(source, settings, output, control)
+            elif ray:
+                from stream.cluster import write_folder_on_ray
+
+                result = write_folder_on_ray(source, settings, out_dir, control, ray, ray_shards)
+            else:
+                from stream.folder.writer import write_folder
+
+                result = write_folder(source, settings, out_dir, control)
+    if stats is not None:
+        with io_errors(stats, "write it"):
+            Path(stats).write_text(json.dumps(result.to_dict(), indent=1) + "\n")
+    if not quiet:
+        click.echo(summary(result, settings, time.monotonic() - began), err=True)
+
+
+def _is_regular(path: str) -> bool:
+    return os.path.isfile(path) or not os.path.exists(path)
+
+
+def _check_stats_path(stats: str, out_dir: str | None, *others: Any) -> None:
+    """The file is written last, so a mistake in its name should not wait until then."""
+    path = Path(stats).resolve()
+    if path.is_dir() or not (path.parent.is_dir() or (out_dir and path.parent == Path(out_dir).resolve())):
+        raise SettingsError(f"--stats {stats}: not a file in an existing folder")
+    if _is_regular(stats) and any(other and Path(other).resolve() == path for other in others):
+        raise SettingsError(f"--stats {stats} is also another output")
+
+
+def _log_to_stderr(level: int) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("streampack: %(message)s"))
+    log = logging.getLogger("stream")
+    log.addHandler(handler)
+    log.setLevel(level)
+    log.propagate = False
+
+
+@contextmanager
+def _stopped_by_signals(control: Control, *, may_stall: bool) -> Iterator[None]:
+    """The first signal asks the run to stop at a safe point. A second one ends the process at once."""
+    received: list[int] = []
+
+    def handle(number: int, frame: object) -> None:
+        if received:
+            os._exit(128 + number)
+        received.append(number)
+        control.stop()
+        if may_stall:
+            threading.Timer(_STALLED_SECONDS, os._exit, [128 + number]).start()
+
+    signal.signal(signal.SIGINT, handle)
+    signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    except Stopped:
+        raise click.exceptions.Exit(128 + received[0]) from None
+
+
+@contextmanager
+def _progress_bar(shown: bool) -> Iterator[Callable[[Reading], None] | None]:
+    if not shown:
+        yield None
+        return
+    from tqdm import tqdm
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
+    # The default lock is a semaphore, which an abrupt exit would leave behind.
+    tqdm.set_lock(threading.RLock())
+    bar = tqdm(unit="B", unit_scale=True, leave=False, dynamic_ncols=True, miniters=0, file=sys.stderr)
+
+    def watch(reading: Reading) -> None:
+        bar.total, bar.initial = reading.bytes_total, reading.bytes_skipped
+        bar.set_postfix_str(f"{reading.stats.bins:,} bins, fill {reading.stats.fill:.2%}", refresh=False)
+        bar.update(reading.bytes_read - bar.n)
+
+    with bar, logging_redirect_tqdm([logging.getLogger("stream")]):
+        yield watch

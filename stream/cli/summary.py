@@ -1,0 +1,50 @@
+"""The few lines that close a run."""
+
+from stream.errors import printable
+from stream.settings import Settings
+from stream.stats import Stats
+
+_POOR_FILL = 0.95
+
+
+def summary(stats: Stats, settings: Settings, seconds: float) -> str:
+    records = [f"{stats.records_read:,} read" + (f" as {stats.shape}" if stats.shape else "")]
+    records.append(f"{stats.records_packed:,} packed")
+    records += [
+        f"{count:,} {what}"
+        for what, count in (("split", stats.records_split), ("truncated", stats.records_truncated))
+        if count
+    ]
+    if stats.records_dropped:
+        reasons = ", ".join(f"{count:,} {printable(reason)}" for reason, count in stats.records_dropped.items())
+        records.append(f"{sum(stats.records_dropped.values()):,} dropped ({reasons})")
+    lines = [
+        f"records  {', '.join(records)}",
+        f"tokens   {stats.tokens_in:,} in, {stats.tokens_out:,} out, {stats.tokens_dropped:,} dropped, "
+        f"{stats.trained_share:.1%} trained",
+        f"bins     {stats.bins:,} of {settings.pack_size:,}, fill {stats.fill:.2%}",
+        f"time     {seconds:.1f} s" + (f", engine {stats.engine}" if stats.engine else ""),
+    ]
+    if stats.records_with_special_text:
+        lines.append(
+            f"note     {stats.records_with_special_text:,} records spell a special token, which was encoded as text; "
+            "--parse-special makes it its id"
+        )
+    if stats.records_dropped and settings.rejects is None:
+        lines.append("note     --rejects FILE lists each dropped record and why")
+    # The last bin is partly empty however well the others are filled.
+    if stats.slots_used < _POOR_FILL * (stats.bins - settings.share[1]) * settings.pack_size:
+        lines.append(f"note     fill is poor; {_fill_advice(settings)}")
+    return "\n".join(lines)
+
+
+def _fill_advice(settings: Settings) -> str:
+    limits = {
+        "--strategy top-off": settings.strategy != "top-off",
+        "a higher --max-sequences": settings.max_sequences is not None,
+        "a smaller --align": settings.align > 1,
+        "a longer --max-wait": settings.max_wait is not None,
+        "--shuffle N if the input is sorted by length": True,
+        "more --open-bins": settings.open_bins > 0 and settings.strategy != "sequential",
+    }
+    return f"try {', '.join(advice for advice, applies in limits.items() if applies)}, or a larger --pack-size"

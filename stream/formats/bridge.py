@@ -1,0 +1,13 @@
+"""NeMo's rows in Parquet, as Megatron-Bridge reads them."""
+
+from stream.formats import parquet
+from stream.formats.parquet import read
+from stream.formats.rows import Column, nemo_columns
+from stream.packing.bins import Bins
+
+__all__ = ["Writer", "read"]
+
+
+class Writer(parquet.Writer):
+    def columns(self, bins: Bins) -> dict[str, Column]:
+        return nemo_columns(bins, self._layout)

@@ -1,0 +1,89 @@
+"""The two kinds of row that trainers read, as columns for writing and back into bins for reading."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stream.errors import DataError
+from stream.packing.bins import Bin, Bins, Source, masked_ids, offsets
+from stream.packing.layout import Layout
+from stream.records import IGNORED_LABEL
+
+
+@dataclass(frozen=True)
+class Column:
+    """Row i holds `values[bounds[i]:bounds[i + 1]]`."""
+
+    values: Any
+    bounds: Any
+
+
+def _extras(bins: Bins, layout: Layout) -> dict[str, Column]:
+    columns = {}
+    if layout.pads:
+        columns["real_lengths"] = Column(bins.real_lengths, bins.bounds)
+    if layout.sources:
+        columns["sources"] = Column([source._asdict() for source in bins.sources or ()], bins.bounds)
+    return columns
+
+
+def trl_columns(bins: Bins, layout: Layout) -> dict[str, Column]:
+    tokens = bins.token_bounds()
+    columns = {"input_ids": Column(bins.input_ids, tokens), "seq_lengths": Column(bins.seq_lengths, bins.bounds)}
+    if layout.masked:
+        columns["labels"] = Column(masked_ids(bins.input_ids, bins.loss_mask), tokens)
+    return columns | _extras(bins, layout)
+
+
+def nemo_columns(bins: Bins, layout: Layout) -> dict[str, Column]:
+    """Entry i of the mask says whether predicting token i + 1 counts, so each sequence's last entry is 0."""
+    starts = offsets(bins.seq_lengths)
+    tokens = starts[bins.bounds]
+    mask = np.ones(len(bins.input_ids), np.int8)
+    if bins.loss_mask is not None:
+        mask[:-1] = bins.loss_mask[1:]
+    mask[starts[1:] - 1] = 0
+    within = (starts[:-1] - np.repeat(tokens[:-1], np.diff(bins.bounds))).astype(np.int32)
+    return {
+        "input_ids": Column(bins.input_ids, tokens),
+        "loss_mask": Column(mask, tokens),
+        "seq_start_id": Column(within, bins.bounds),
+    } | _extras(bins, layout)
+
+
+def refuse_late_mask(bins: Bins, layout: Layout) -> None:
+    if not layout.masked and bins.loss_mask is not None and not bins.loss_mask.all():
+        raise DataError("the first record had no mask and a later one has; give the first one a loss_mask too")
+
+
+def bin_of(row: dict[str, Any]) -> Bin:
+    """A row of either kind as a bin. Raises ValueError, KeyError or TypeError for one that breaks an invariant."""
+    ids = np.array(row["input_ids"], np.int32)
+    mask = None
+    if "seq_start_id" in row:
+        starts = np.array([*row["seq_start_id"], len(ids)], np.int32)
+        lengths, shifted = np.diff(starts), np.array(row["loss_mask"], bool)
+        _require(len(shifted) == len(ids), "its mask and its tokens differ in length")
+    else:
+        lengths = np.array(row["seq_lengths"], np.int32)
+    _require(ids.ndim == 1 and len(ids) > 0 and ids.min() >= 0, "it is empty or has a negative id")
+    _require(lengths.sum() == len(ids) and lengths.min() > 0, "its sequence lengths do not add up to its tokens")
+    real = np.array(row.get("real_lengths", lengths), np.int32)
+    _require(real.shape == lengths.shape and ((real > 0) & (real <= lengths)).all(), "its real lengths are wrong")
+    if "seq_start_id" in row:
+        mask = np.roll(shifted, 1)
+        # The format does not say whether a first token is trained. It reads as trained if all the others are.
+        mask[starts[:-1]] = False
+        mask[starts[:-1]] = np.add.reduceat(mask, starts[:-1], dtype=np.int32) == real - 1
+    elif row.get("labels") is not None:
+        labels = np.array(row["labels"], np.int32)
+        mask = labels != IGNORED_LABEL
+        _require(labels.shape == ids.shape and (labels == ids)[mask].all(), "its labels are not its ids or -100")
+    sources = [Source(**source) for source in row["sources"]] if "sources" in row else None
+    return Bin(ids, lengths, real, None if mask is None or mask.all() else mask, sources)
+
+
+def _require(holds: Any, complaint: str) -> None:
+    if not holds:
+        raise ValueError(complaint)

@@ -1,0 +1,1 @@
+"""From sequences to bins: fitting, shuffling, placing and gathering."""

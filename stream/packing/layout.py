@@ -1,0 +1,44 @@
+"""How sequences take up room in a bin, and what a writer must know before the first row."""
+
+import msgspec
+
+from stream.errors import SettingsError
+from stream.settings import Settings
+
+
+class Layout(msgspec.Struct, frozen=True):
+    pack_size: int
+    align: int = 1
+    pad: bool = False
+    # 1 for trainers that shift each sequence themselves, so that n tokens take n - 1 slots.
+    shift: int = 0
+    sources: bool = False
+    pad_id: int = 0
+    # Every row has a mask, so that all rows have the same columns.
+    masked: bool = False
+    vocab_size: int | None = None
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Layout":
+        """The part of the layout that does not depend on the tokenizer or the data."""
+        shift = int(settings.format in ("nemo", "bridge"))
+        layout = cls(settings.pack_size, settings.align, settings.pad, shift, settings.sources, settings.pad_id or 0)
+        if settings.format == "megatron" and (layout.pads or layout.sources):
+            raise SettingsError("the megatron format holds only tokens, so --pad, --align and --sources cannot be used")
+        if shift and layout.longest < 3:
+            raise SettingsError(f"the {settings.format} format needs a --pack-size of at least 2")
+        return layout
+
+    @property
+    def pads(self) -> bool:
+        return self.pad or self.align > 1
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that one sequence can have."""
+        return self.pack_size // self.align * self.align + self.shift
+
+    @property
+    def run_bins(self) -> int:
+        """How many bins to gather at once: a bounded size however much is padding, and one that fits a cache."""
+        return max(1, (1 << 18) // self.pack_size)

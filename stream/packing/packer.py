@@ -1,0 +1,187 @@
+"""The pack stage: places sequences in bins and keeps the account. All that a checkpoint needs is here."""
+
+import copy
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from stream.batches import Batch, Mark, Reject
+from stream.errors import DataError, SettingsError
+from stream.packing.layout import Layout
+from stream.packing.manager import BinManager
+from stream.packing.rejects import RejectsFile
+from stream.packing.shuffle import ShuffleBuffer, ShuffleState
+from stream.records import ID_BYTES, Sequence
+from stream.settings import Settings
+from stream.stats import Stats
+
+if TYPE_CHECKING:
+    from stream.packing.bins import Bins
+
+Group = list[Sequence]
+
+
+class OpenBins(msgspec.Struct):
+    """The typed form of `BinManager.state_dict()`."""
+
+    added: int
+    emitted: int
+    bins: list[tuple[int, list[tuple[Sequence, int, int, int]]]]
+
+
+class Buffers(msgspec.Struct):
+    """The sequences that have been read and not yet handed over."""
+
+    open: OpenBins
+    shuffle: ShuffleState | None
+    ready: list[Group]
+    rejects_bytes: int
+
+
+class Packer:
+    """Takes batches of sequences that fit, and appends each complete bin to `ready`."""
+
+    def __init__(self, settings: Settings, marks: list[Mark]) -> None:
+        self._settings = settings
+        self._manager = BinManager(
+            settings.pack_size,
+            strategy=settings.strategy,
+            open_bins=settings.open_bins,
+            max_sequences=settings.max_sequences,
+            align=settings.align,
+        )
+        self._shuffle = self._shuffle_buffer(None)
+        self._rejects: RejectsFile | None = None
+        self._rejects_bytes = 0
+        self._first_reject: Reject | None = None
+        self._waiting_since: float | None = None
+        self.marks = list(marks)
+        self.layout = Layout.of(settings)
+        self.stats = Stats()
+        self.ready: deque[Group] = deque()
+
+    def _shuffle_buffer(self, saved: ShuffleState | None) -> ShuffleBuffer | None:
+        seed = f"{self._settings.seed}/{self._settings.share[0]}"
+        return ShuffleBuffer(self._settings.shuffle, seed, saved) if self._settings.shuffle else None
+
+    def restore(self, layout: Layout, stats: Stats, buffers: Buffers) -> None:
+        self.layout, self.stats = layout, copy.deepcopy(stats)
+        self._manager.load_state_dict(msgspec.structs.asdict(buffers.open))
+        self._shuffle = self._shuffle_buffer(buffers.shuffle)
+        self.ready = deque(buffers.ready)
+        self._rejects_bytes = buffers.rejects_bytes
+        self._waiting_since = time.monotonic()
+
+    def buffers(self) -> Buffers:
+        """A snapshot that later batches leave alone. The rejects that it counts are on disk."""
+        if self._rejects:
+            self._rejects.sync()
+        rejects_bytes = self._rejects.size if self._rejects else self._rejects_bytes
+        shuffle = self._shuffle.state() if self._shuffle else None
+        return Buffers(OpenBins(**self._manager.state_dict()), shuffle, list(self.ready), rejects_bytes)
+
+    def feed(self, batch: Batch[Sequence]) -> None:
+        if self._rejects is None and self._settings.rejects is not None:
+            self._rejects = RejectsFile(self._settings.rejects, self._rejects_bytes)
+        if batch.records and not self.stats.records_packed:
+            self._settle_layout(batch)
+        self._account(batch)
+        self._place(self._shuffle.exchange(batch.records) if self._shuffle else batch.records)
+        if batch.records and self._waiting_since is None:
+            self._waiting_since = time.monotonic()
+        if batch.progress is not None:
+            index = batch.progress.index
+            self.marks[index : index + 1] = [batch.progress.after]
+
+    def flush_if_overdue(self) -> bool:
+        """Under `max_wait`, empty every buffer that long after the first sequence since they were last emptied."""
+        since, limit = self._waiting_since, self._settings.max_wait
+        if since is None or limit is None or time.monotonic() - since < limit:
+            return False
+        self._flush()
+        return True
+
+    def finish(self) -> None:
+        stats = self.stats
+        # One shard's few records may all be dropped with good reason, unless it could not make out any.
+        if stats.records_read and not stats.records_packed and (self._settings.share[1] == 1 or not stats.shape):
+            raise nothing_packed(stats, self._first_reject)
+        self._flush()
+
+    def drain(self, most: int | None = None, *, sources: bool) -> Iterator["Bins"]:
+        """Pop and gather up to `most` ready bins, a run at a time."""
+        from stream.packing.bins import gather
+
+        left = len(self.ready) if most is None else min(most, len(self.ready))
+        while left:
+            count = min(left, self.layout.run_bins)
+            left -= count
+            yield gather([self.ready.popleft() for _ in range(count)], self.layout, sources=sources)
+
+    def close(self) -> None:
+        if self._rejects:
+            self._rejects.close()
+
+    def _settle_layout(self, batch: Batch[Sequence]) -> None:
+        vocabulary, pad_id = batch.vocabulary, self._settings.pad_id
+        if pad_id is None:
+            pad_id = (vocabulary and vocabulary.eos_id) or 0
+        elif vocabulary and pad_id >= vocabulary.size:
+            raise SettingsError(f"--pad-id {pad_id} is outside the vocabulary of {vocabulary.size}")
+        masked = self.layout.pads or batch.records[0].mask is not None
+        size = vocabulary.size if vocabulary else None
+        self.layout = msgspec.structs.replace(self.layout, pad_id=pad_id, masked=masked, vocab_size=size)
+
+    def _account(self, batch: Batch[Sequence]) -> None:
+        stats = self.stats
+        stats.shape = stats.shape or batch.shape
+        if self._settings.template_date and stats.shape in ("messages", "sharegpt"):
+            stats.template_date = str(self._settings.template_date)
+        stats.engine = batch.vocabulary.engine if batch.vocabulary else stats.engine
+        packed, dropped_before = len(set(batch.lines)), stats.tokens_dropped
+        stats.records_packed += packed
+        stats.records_read += packed + len(batch.rejects)
+        for _, counter, amount in batch.notes:
+            setattr(stats, counter, getattr(stats, counter) + amount)
+        if rejects := sorted(batch.rejects, key=lambda reject: reject.line):
+            self._first_reject = self._first_reject or rejects[0]
+            dropped = dict(stats.records_dropped)
+            for reject in rejects:
+                dropped[reject.reason] = dropped.get(reject.reason, 0) + 1
+                stats.tokens_dropped += reject.tokens
+            stats.records_dropped = dropped  # Replaced whole, since another thread may be reading it.
+            if self._rejects:
+                self._rejects.append(rejects)
+        kept = sum([len(sequence.ids) for sequence in batch.records]) // ID_BYTES
+        stats.tokens_in += kept + stats.tokens_dropped - dropped_before
+
+    def _place(self, sequences: list[Sequence]) -> None:
+        shift = self.layout.shift
+        self._emit(self._manager.extend([len(each.ids) // ID_BYTES - shift for each in sequences], sequences))
+
+    def _flush(self) -> None:
+        if self._shuffle:
+            self._place(self._shuffle.drain())
+        self._emit(self._manager.finish())
+        self._waiting_since = None
+
+    def _emit(self, groups: list[Group]) -> None:
+        stats = self.stats
+        sequences = [sequence for group in groups for sequence in group]
+        tokens = sum([len(sequence.ids) for sequence in sequences]) // ID_BYTES
+        stats.bins += len(groups)
+        stats.sequences += len(sequences)
+        stats.tokens_out += tokens
+        stats.tokens_trained += tokens - sum([each.mask.count(0) for each in sequences if each.mask])
+        stats.slots_used += tokens - self.layout.shift * len(sequences)
+        stats.fill = stats.slots_used / max(stats.bins * self.layout.pack_size, 1)
+        self.ready.extend(groups)
+
+
+def nothing_packed(stats: Stats, first: Reject | None) -> DataError:
+    counts = ", ".join(f"{count} {reason}" for reason, count in stats.records_dropped.items())
+    example = f"; the first, at {first.file} line {first.line}: {first.detail}" if first else ""
+    return DataError(f"read {stats.records_read} records and packed none ({counts}){example}")

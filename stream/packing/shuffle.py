@@ -1,0 +1,43 @@
+"""A seeded buffer that shuffles sequences ahead of the bin manager."""
+
+import random
+
+import msgspec
+
+from stream.records import Sequence
+
+
+class ShuffleState(msgspec.Struct):
+    held: list[Sequence]
+    generator: tuple[int, ...]
+
+
+class ShuffleBuffer:
+    """Only `random()` is used, which Python promises to keep the same from release to release."""
+
+    def __init__(self, size: int, seed: str, saved: ShuffleState | None = None) -> None:
+        self._size = size
+        self._random = random.Random(seed)
+        self._held: list[Sequence] = []
+        if saved is not None:
+            self._held = list(saved.held)
+            self._random.setstate((3, saved.generator, None))
+
+    def exchange(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Take in `sequences`. Once the buffer is full, each one pushes out another, chosen at random."""
+        held, size, draw = self._held, self._size, self._random.random
+        room = size - len(held)
+        held += sequences[:room]
+        out = []
+        for sequence in sequences[room:]:
+            place = int(draw() * size)
+            out.append(held[place])
+            held[place] = sequence
+        return out
+
+    def drain(self) -> list[Sequence]:
+        held, self._held = self._held, []
+        return sorted(held, key=lambda _: self._random.random())
+
+    def state(self) -> ShuffleState:
+        return ShuffleState(list(self._held), self._random.getstate()[1])

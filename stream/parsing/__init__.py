@@ -1,0 +1,1 @@
+"""From raw JSON to records of one shape, and their normalization."""

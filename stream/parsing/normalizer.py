@@ -1,0 +1,88 @@
+"""The normalize stage: `str -> str` steps that keep no alignments, and equal those of `tokenizers`."""
+
+import sys
+import unicodedata
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+from stream.batches import Batch
+from stream.chat.messages import map_text
+from stream.errors import SettingsError
+from stream.records import Chat, Completion
+from stream.settings import Settings
+from stream.tokenizing.finder import TokenFinder
+
+if TYPE_CHECKING:
+    from stream.tokenizing.tokenizer import Tokenizer
+
+# Unicode's White_Space. Python's own idea of it also takes in U+001C to U+001F.
+_WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+
+
+def _lowercase(text: str) -> str:
+    # `tokenizers` lowers each character alone, so it never makes a final sigma.
+    return text.replace("Σ", "σ").lower()
+
+
+@cache
+def _marks() -> dict[int, None]:
+    return dict.fromkeys(code for code in range(sys.maxunicode + 1) if unicodedata.category(chr(code))[0] == "M")
+
+
+def _strip_accents(text: str) -> str:
+    return text if text.isascii() else text.translate(_marks())
+
+
+_STEPS: dict[str, Callable[[str], str]] = {
+    "nfc": partial(unicodedata.normalize, "NFC"),
+    "nfd": partial(unicodedata.normalize, "NFD"),
+    "nfkc": partial(unicodedata.normalize, "NFKC"),
+    "nfkd": partial(unicodedata.normalize, "NFKD"),
+    "lowercase": _lowercase,
+    "strip-accents": _strip_accents,
+    "strip": lambda text: text.strip(_WHITE_SPACE),
+}
+
+
+class Normalizer:
+    """Applies the steps of `settings` to the text between `protected` tokens."""
+
+    def __init__(self, settings: Settings, protected: TokenFinder | None = None) -> None:
+        steps: Any = settings.normalize or ()
+        self._steps = [step if callable(step) else _STEPS[step] for step in steps]
+        self._protected = protected
+
+    @classmethod
+    def beside(cls, tokenizer: "Tokenizer | None", settings: Settings) -> "Normalizer":
+        """Under `parse_special`, the tokenizer's added tokens are protected."""
+        if tokenizer is None or not (settings.parse_special and settings.normalize):
+            return cls(settings)
+        return cls(settings, TokenFinder(token.content for token in tokenizer.added_tokens))
+
+    def __call__(self, batch: Batch[Any]) -> Iterator[Batch[Any]]:
+        yield batch.map(self._record) if self._steps else batch
+
+    def _record(self, record: Any) -> Any:
+        if isinstance(record, str):
+            return self.text(record)
+        if isinstance(record, Completion):
+            return Completion(self.text(record.prompt), self.text(record.completion))
+        return map_text(record, self.text) if isinstance(record, Chat) else record
+
+    def text(self, text: str) -> str:
+        """The normal form of `text`: the very same object if that changes nothing."""
+        pieces: list[str] = []
+        position = 0
+        for start, end in self._protected.spans(text) if self._protected else ():
+            pieces += self._piece(text[position:start]), text[start:end]
+            position = end
+        normal = "".join([*pieces, self._piece(text[position:])])
+        return text if normal == text else normal
+
+    def _piece(self, text: str) -> str:
+        for step in self._steps:
+            text = step(text)
+            if not isinstance(text, str):
+                raise SettingsError(f"a normalize function must return a string, not {type(text).__name__}")
+        return text

@@ -1,0 +1,1 @@
+"""From a source to batches of raw records: list the inputs, fetch, decompress, frame."""

@@ -1,0 +1,212 @@
+"""Cuts plain bytes into records, as lines or as the values of a JSON document. How they are chunked never matters."""
+
+import codecs
+import io
+import json
+import re
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Literal, NamedTuple
+
+from stream.errors import BadRecord, DataError
+from stream.reading.chunks import IDLE
+
+Raw = bytes | BadRecord
+
+MOST_BLANK_BYTES = 64 << 20
+# A list of objects, or an object that is indented over several lines.
+_DOCUMENT = re.compile(rb'\s*(\[\s*[{\]]|\{\r?\n[ \t]+")')
+_UNDECIDED = re.compile(rb"\s*(\[\s*|\{\r?(\n[ \t]*)?)?\Z")
+_SNIFF_BYTES = 4096
+_SPACE = re.compile(r"[ \t\r\n]*")
+_WIDE_TEXT = {
+    "UTF-32": re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff|[^\0]\0\0\0|\0\0\0[{\[]"),
+    "UTF-16": re.compile(rb"\xff\xfe|\xfe\xff|[^\0]\0[^\0]\0|\0[^\0]\0[^\0]"),
+}
+
+
+class Frames(NamedTuple):
+    """Consecutive records with their line or record numbers. None at all means that the source is idle."""
+
+    numbers: list[int]
+    records: list[Raw]
+    unit: Literal["line", "record"] = "line"
+
+
+FrameStream = Generator[Frames, None, None]
+
+
+def too_large(limit: int) -> BadRecord:
+    return BadRecord("too-large", f"the record is larger than --max-record-bytes ({limit})")
+
+
+class LineFramer:
+    """JSONL. Only a line feed ends a line, so no character that is legal inside a string does."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        self._name = name
+        self._limit = limit
+        self._line = 1
+        self._held = bytearray()
+        self._discarding = False
+        self._blank_bytes = 0
+
+    def feed(self, chunk: bytes) -> Iterator[Frames]:
+        self._blank_bytes = self._blank_bytes + len(chunk) if chunk.isspace() else 0
+        if self._blank_bytes > MOST_BLANK_BYTES:
+            raise DataError(f"more than {MOST_BLANK_BYTES >> 20} MiB of blank space in a row", self._name, self._line)
+        if self._discarding:
+            _, newline, chunk = chunk.partition(b"\n")
+            self._discarding = not newline
+            self._line += len(newline)
+        if self._blank_bytes and not self._held and len(chunk) <= self._limit:
+            self._line += chunk.count(b"\n")
+            chunk = chunk.rpartition(b"\n")[2]
+        lines = io.BytesIO(chunk).readlines()
+        unfinished = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
+        if lines:
+            if self._held:
+                lines[0] = b"".join((self._held, lines[0]))
+                self._held = bytearray()
+            yield self._frames(lines)
+        self._held += unfinished
+        if len(self._held) > self._limit + 1:  # One more byte may be the CR of a CRLF.
+            self._held, self._discarding = bytearray(), True
+            yield Frames([self._line], [too_large(self._limit)])
+
+    def _frames(self, lines: list[bytes]) -> Frames:
+        first = self._line
+        self._line += len(lines)
+        if max(map(len, lines)) <= self._limit and not any(map(bytes.isspace, lines)):
+            return Frames(list(range(first, self._line)), lines)  # type: ignore[arg-type]
+        frames = Frames([], [])
+        for number, line in enumerate(lines, first):
+            oversize = len(line) - 1 - line.endswith(b"\r\n") > self._limit
+            if oversize or not line.isspace():
+                frames.numbers.append(number)
+                frames.records.append(too_large(self._limit) if oversize else line)
+        return frames
+
+    def finish(self) -> Iterator[Frames]:
+        if self._held:
+            yield from self.feed(b"\n")
+
+    def catch_up(self) -> Iterator[Frames]:
+        """A followed file may lack its last newline for good. A whole object cannot grow, so it need not wait."""
+        if self._held[-2:].rstrip().endswith(b"}"):
+            with suppress(ValueError, RecursionError):
+                json.loads(self._held.decode("latin-1"))
+                yield from self.finish()
+                self._line -= 1  # Its newline may yet come.
+
+
+class DocumentFramer:
+    """A JSON array, or indented objects one after another. The `json` module finds where each value ends.
+
+    Bytes are viewed as Latin-1, which keeps offsets and leaves bad UTF-8 for the parser to blame on one record.
+    """
+
+    def __init__(self, name: str, limit: int, is_array: bool) -> None:
+        self._name = name
+        self._limit = limit
+        self._is_array = is_array
+        self._expected = "[" if is_array else "value"
+        self._scan = json.JSONDecoder(strict=False, parse_int=len, parse_float=len).raw_decode
+        self._held = bytearray()
+        self._line = 1
+        self._count = 0
+        self._tried = 0
+
+    def feed(self, chunk: bytes) -> Iterator[Frames]:
+        self._held += chunk
+        # Rescanning a large record only once it has doubled keeps the cost linear.
+        if len(self._held) >= min(2 * self._tried, self._limit + 1):
+            yield from self.catch_up()
+
+    def catch_up(self) -> Iterator[Frames]:
+        return self._cut(final=False) if len(self._held) > self._tried else iter(())
+
+    def finish(self) -> Iterator[Frames]:
+        return self._cut(final=True)
+
+    def _cut(self, final: bool) -> Iterator[Frames]:
+        text = self._held.decode("latin-1")
+        frames = Frames([], [], "record")
+        position, cause = 0, ""
+        while not cause and (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+            char = text[position]
+            if self._is_array and (after := _ARRAY_STEPS.get((self._expected, char))):
+                self._expected, position = after, position + 1
+            elif self._expected in (",", "["):
+                cause = "bad JSON: expected ',' or ']'" if self._expected == "," else "junk follows the array"
+            else:
+                end, cause = self._value_end(text, position, final)
+                if cause or end == position:
+                    position = end
+                    break
+                self._count += 1
+                frames.numbers.append(self._count)
+                frames.records.append(text[position:end].encode("latin-1"))
+                self._expected, position = "," if self._is_array else "value", end
+        self._line += text.count("\n", 0, position)
+        del self._held[:position]
+        self._tried = len(self._held)
+        if frames.records:
+            yield frames
+        if not cause and final and self._is_array and self._expected != "[":
+            cause = "the array is never closed, so the file is truncated"
+        if cause:
+            raise DataError(f"{cause}; a JSON document cannot be read past this", self._name, self._line)
+
+    def _value_end(self, text: str, start: int, final: bool) -> tuple[int, str]:
+        """Where the value ends, or `start` if more data is needed; or else where it is at fault, and why."""
+        cause = ""
+        try:
+            end = reached = self._scan(text, start)[1]
+            if not final and end > len(text) - 3 and text[start] not in '{["':  # A number may go on.
+                end = start
+        except RecursionError:
+            return start, "the record is nested too deeply"
+        except json.JSONDecodeError as error:
+            # A cut inside a literal or an escape is reported a few characters before the end.
+            cut_off = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
+            end, reached = start, len(text) if cut_off else error.pos
+            if final or not cut_off:
+                end, cause = error.pos, f"bad JSON{' or a truncated file' if cut_off else ''}: {error.msg}"
+        return (start, too_large(self._limit).detail) if reached - start > self._limit else (end, cause)
+
+
+# (what is expected, the character met) -> what is expected next. Arrays may follow one another, as `cat` joins them.
+_ARRAY_STEPS = {("[", "["): "first", ("first", "]"): "[", (",", "]"): "[", (",", ","): "value"}
+
+
+def framed(chunks: Iterator[bytes], name: str, limit: int, *, follow: bool = False) -> FrameStream:
+    """The records of a file, whose layout is recognised from its start."""
+    start = b""
+    for chunk in chunks:
+        start += chunk
+        head = start[:_SNIFF_BYTES].removeprefix(codecs.BOM_UTF8)
+        if len(head) >= 4 and (len(start) >= _SNIFF_BYTES or not _UNDECIDED.match(head)):
+            break
+        if chunk == IDLE:
+            yield Frames([], [])
+    start = start.removeprefix(codecs.BOM_UTF8)
+    for encoding, pattern in _WIDE_TEXT.items():
+        if pattern.match(start):
+            raise DataError(f"the text is {encoding}; convert it with: iconv -f {encoding} -t UTF-8", name, 1)
+    document = _DOCUMENT.match(start[: _SNIFF_BYTES - len(codecs.BOM_UTF8)])
+    framer = DocumentFramer(name, limit, document[1].startswith(b"[")) if document else LineFramer(name, limit)
+    chunks = chain(iter([start]), chunks)
+    del start
+    for chunk in chunks:
+        if chunk:
+            # An empty batch of frames would read as an idle source.
+            yield from (frames for frames in framer.feed(chunk) if frames.records)
+            if not follow:
+                yield Frames([], [])  # A chance to stop, even inside an endless line.
+        else:
+            if follow or document:
+                yield from framer.catch_up()
+            yield Frames([], [])
+    yield from framer.finish()

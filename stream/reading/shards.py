@@ -1,0 +1,40 @@
+"""Divides the inputs among shards. Every shard works out the same plan alone."""
+
+import hashlib
+import heapq
+from dataclasses import replace
+
+from stream.reading.inputs import Input
+
+
+def share_of(inputs: list[Input], shard: int, shards: int, *, by_record: bool = False) -> tuple[list[Input], str]:
+    """One shard's inputs, and a digest of the whole plan by which shards can tell that they agree.
+
+    Whole files are dealt out, largest first, each to the shard that has least so far. A file worth several shares is
+    first cut into interleaved records, as are the largest files for as long as there are too few to go round.
+    """
+    if shards == 1:
+        return inputs, ""
+    if by_record or any(each.size is None for each in inputs):
+        return [replace(each, stride=shards, residues=(shard,)) for each in inputs], "by-record"
+    sizes = [max(each.size or 0, 1) for each in inputs]
+    total = sum(sizes)
+    strides = [max(1, (2 * size * shards + total) // (2 * total)) for size in sizes]
+    for _ in range(shards - sum(strides)):
+        strides[max(range(len(sizes)), key=lambda file: sizes[file] / strides[file])] += 1
+    pieces = sorted(
+        (-sizes[file] / strides[file], file, cut) for file in range(len(sizes)) for cut in range(strides[file])
+    )
+    loads = [(0.0, number) for number in range(shards)]
+    owners: list[list[int]] = [[] for _ in inputs]
+    for minus_size, file, _ in pieces:
+        load, number = loads[0]
+        heapq.heapreplace(loads, (load - minus_size, number))
+        owners[file].append(number)
+    share = [
+        replace(each, stride=len(cuts), residues=tuple(cut for cut, owner in enumerate(cuts) if owner == shard))
+        for each, cuts in zip(inputs, owners, strict=True)
+        if shard in cuts
+    ]
+    plan = ascii([(each.name, cuts) for each, cuts in zip(inputs, owners, strict=True)])
+    return share, hashlib.sha256(plan.encode()).hexdigest()[:16]

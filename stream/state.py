@@ -1,0 +1,83 @@
+"""What a stopped run leaves for the next, and the check that the next is the same run."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from stream.batches import Mark
+from stream.errors import ResumeError
+from stream.packing.layout import Layout
+from stream.packing.packer import Buffers
+from stream.settings import Settings, flag
+from stream.stats import Stats
+
+FORMAT_VERSION = 1
+
+Saved = TypeVar("Saved")
+
+
+class TokenizerFacts(msgspec.Struct):
+    name: str
+    fingerprint: str
+    chat_template: str | None
+    engine: str
+
+
+class Ledger(msgspec.Struct, kw_only=True):
+    """What the run is, and how far it has come."""
+
+    format_version: int = FORMAT_VERSION
+    settings: dict[str, Any]
+    tokenizer: TokenizerFacts | None
+    layout: Layout
+    stats: Stats
+    shard_plan: str
+    followed: bool
+    inputs: list[Mark]
+    # The input on which the run last failed. It may be repaired past the last record packed.
+    failed_in: str | None = None
+
+
+class RunState(msgspec.Struct, kw_only=True):
+    """Without `buffers` the run is finished."""
+
+    format_version: int = FORMAT_VERSION
+    ledger: Ledger
+    buffers: Buffers | None
+
+
+def refuse_newer(version: object, name: str) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ResumeError(f"{name} has format version {version}; upgrade streampack to open it")
+
+
+def load(stored: Any, kind: type[Saved], name: str) -> Saved:
+    """Read JSON, or its plain Python form. The version is looked at first, so a newer one is not called damaged."""
+    try:
+        plain = msgspec.json.decode(stored) if isinstance(stored, bytes) else stored
+        refuse_newer(plain.get("format_version") if isinstance(plain, dict) else None, name)
+        return msgspec.convert(plain, kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ResumeError(f"{name} is damaged or not streampack's: {error}") from error
+
+
+def settings_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """An option that an older release did not have stands at its default."""
+    before = Settings(pack_size=1).pinned() | before
+    show = msgspec.json.encode
+    return [
+        f"{flag(name)} was {show(before[name]).decode()} and is now {show(value).decode()}"
+        for name, value in after.items()
+        if before[name] != value
+    ]
+
+
+def tokenizer_change(before: TokenizerFacts | None, after: TokenizerFacts | None, *, engine: bool) -> str | None:
+    if before is None or after is None or before.fingerprint != after.fingerprint:
+        was, now = (f"{each.name} ({each.fingerprint[:12]})" if each else "none" for each in (before, after))
+        return None if before == after else f"the tokenizer changed: it was {was} and is now {now}"
+    if before.chat_template != after.chat_template:
+        return "the chat template changed"
+    if engine and before.engine != after.engine:  # Engines disagree on a few rare code points.
+        return f"the engine changed: it was {before.engine} and is now {after.engine}"
+    return None
