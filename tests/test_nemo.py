@@ -78,7 +78,7 @@ def test_records_become_rows_with_shifted_masks():
     bins, metadata = nemo.create_packing_strategy(histogram, 6)
     assert (bins, metadata["packing_efficiency"], metadata["min_packed_seqlen"]) == ([[2, 3]], 83.33, 5)
     assert nemo.fill_packing_strategy(bins, sequences, 6, pad_id=0) == [
-        {"input_ids": [20, 21, 22, 10, 11, 12, 13], "loss_mask": [0, 1, 0, 0, 1, 1, 0], "seq_start_id": [0, 3]}
+        {"input_ids": [20, 21, 22, 10, 11, 12, 13], "loss_mask": [0, 1, 1, 0, 1, 1, 0], "seq_start_id": [0, 3]}
     ]
 
 
