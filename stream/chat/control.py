@@ -60,10 +60,7 @@ class ControlTokens:
         Those are swapped for aliases that a copy of the tokenizer matches in the same way. One encoding then does it,
         whereas encoding the text between them piece by piece would move prefix spaces and stripped whitespace.
         """
-        try:
-            guarded = render(Chat(self._guard(chat.messages), self._guard(chat.tools))).replace(_ESCAPED_GUARD, _GUARD)
-        except RecursionError:
-            raise _dropped("the record is nested too deeply to keep its special tokens as text") from None
+        guarded = render(Chat(self._guard(chat.messages), self._guard(chat.tools))).replace(_ESCAPED_GUARD, _GUARD)
         if guarded.replace(_GUARD, "") != text or _ALIAS_START in text:
             raise _dropped("the chat template acts on a special token that the record spells")
         engine, aliases, real_ids = self._aliased

@@ -66,10 +66,6 @@ class Layout:
     def __init__(self, stand_in: StandIn, marked: str, tagged: bool, framing: Framing, first_turn: int) -> None:
         self._tagged = tagged
         self._framing = framing
-        # Some templates print tool results from a loop within the assistant's own pass.
-        self._fine = not tagged and any(
-            len({label.assistant for label in stand_in.found_in(text)}) > 1 for text in marked.split(PASS)
-        )
         pieces = self._cut(marked)
         self._piece_count = len(pieces)
         runs = _tagged_runs(stand_in, pieces) if tagged else self._loop_runs(stand_in, marked)
@@ -101,18 +97,15 @@ class Layout:
     def _cut(self, marked: str) -> list[str]:
         if self._tagged:
             return cut_at_tags(marked)
-        return marked.replace(INNER, PASS if self._fine else "").split(PASS)
+        return marked.replace(INNER, PASS).split(PASS)
 
     def _loop_runs(self, stand_in: StandIn, marked: str) -> Iterator[_Run]:
         first = 0
         for one_pass in marked.split(PASS):
             pieces = self._cut(one_pass)
             if turns := [label.turn for label in stand_in.found_in(one_pass) if label.assistant]:
-                # Odd pieces are whole inner loops.
-                foreign = [
-                    i % 2 == 1 and any(not label.assistant for label in stand_in.found_in(piece))
-                    for i, piece in enumerate(pieces)
-                ]
+                # Odd pieces are whole inner loops, from which some templates print tool results.
+                foreign = [i % 2 == 1 and stand_in.has_other(piece) for i, piece in enumerate(pieces)]
                 for is_foreign, group in groupby(range(len(pieces)), foreign.__getitem__):
                     run = list(group)
                     if not is_foreign:
@@ -124,22 +117,26 @@ class Layout:
         body = text[starts[run.first] : starts[run.stop]]
         header = self._header(stand_in, run.turn, body) if run.has_header else _NO_HEADER
         labels = stand_in.found_in(body)
-        ender = ""
-        if labels and self._lacks_ending(run, tail=LABEL.split(body)[-1]):
-            following = _LEADING_MARKER.match(text, starts[run.stop])
-            ender = following[0] if following and not LABEL.search(following[0]) else ""
+        ender = self._ender(run, LABEL.split(body)[-1], text, starts[run.stop]) if labels else ""
         span = Span(run.turn, run.first, run.stop, header, ender, None)
         if {label.what for label in labels} != {"content"}:
             return span
         start, end = self._bounds(span, text, starts)
         return span._replace(hollow=_ink(LABEL.sub("", text[start:end])))
 
-    def _lacks_ending(self, run: _Run, tail: str) -> bool:
-        """Whether the model could only stop here by writing the marker that comes next."""
+    def _ender(self, run: _Run, tail: str, text: str, end: int) -> str:
+        """The marker after a run that has no ending of its own, since writing that marker is how the model stops."""
+        following = _LEADING_MARKER.match(text, end)
+        if not following or LABEL.search(following[0]):
+            return ""
         terminator = self._framing.terminator
         if self._tagged or not terminator:
-            return not terminator
-        return terminator not in tail if run.before_result else not tail.strip()
+            is_needed = not terminator
+        elif run.before_result:
+            is_needed = terminator not in tail
+        else:
+            is_needed = not tail.strip() and (following[0].strip() == terminator or not text[following.end() :].strip())
+        return following[0] if is_needed else ""
 
     def _header(self, stand_in: StandIn, turn: int, body: str) -> Header:
         headers = self._framing.headers

@@ -12,6 +12,9 @@ Message = dict[str, Any]
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
+# Far below Python's own limit, so that no later step fails or succeeds according to how deep the stack is.
+_DEEPEST_NESTING = 100
+
 # A closed list: under any other name, an assistant's turns would go untrained without a word.
 _ROLES = ("user", "assistant", "system", "tool", "developer", "function", "ipython", "environment")
 _SHAREGPT_ROLES = {role: role for role in _ROLES} | {
@@ -72,8 +75,8 @@ def function_of(call: Message) -> Message:
 def parse_json(text: str, name: str) -> Any:
     """Decode JSON that is nested in a string. The decoder also refuses lone surrogates."""
     try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        return _decode(text.encode())
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise BadRecord("invalid-json", f"{name} is not valid JSON ({error}): {excerpt(text)}") from None
 
 
@@ -167,9 +170,22 @@ def _read_tools(tools: object) -> list[Message] | None:
 def _plain(value: object) -> Any:
     """A copy made of JSON's types alone. A template must not reach the methods of a caller's objects."""
     try:
-        return msgspec.json.decode(msgspec.json.encode(value))
+        return _decode(msgspec.json.encode(value))
     except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
-        raise BadRecord("wrong-type", f"it holds a value that is not JSON: {error}") from None
+        raise BadRecord("wrong-type", f"it holds a value that a template cannot take: {error}") from None
+
+
+def _decode(encoded: bytes) -> Any:
+    value = msgspec.json.decode(encoded)
+    if encoded.count(b"{") + encoded.count(b"[") <= _DEEPEST_NESTING:
+        return value
+    level = [value]
+    for _ in range(_DEEPEST_NESTING + 1):
+        containers = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
+        if not containers:
+            return value
+        level = [inner for container in containers for inner in container]
+    raise ValueError(f"nested more than {_DEEPEST_NESTING} deep")
 
 
 def _wrong_type(name: str, expected: str, value: object) -> BadRecord:

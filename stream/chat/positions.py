@@ -21,6 +21,7 @@ from stream.tokenizing.tokenizer import Tokenizer
 
 _WHITESPACE = b" \t\n\r\v\f"
 _IS_INK = np.array([byte not in _WHITESPACE for byte in range(256)])
+_METASPACE = "▁"  # How SentencePiece vocabularies write a space.
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -30,6 +31,7 @@ class TokenMasker:
         normalizers = _steps(tokenizer.definition.part("normalizer"), "normalizers")
         pre_tokenizers = _steps(tokenizer.definition.part("pre_tokenizer"), "pretokenizers")
         byte_level = any(step.get("type") == "ByteLevel" for step in normalizers + pre_tokenizers)
+        self._space = " " if byte_level else _METASPACE
         self._spellings = _spellings(tokenizer, byte_level)
         self._lengths = np.fromiter(map(len, self._spellings), np.int64, len(self._spellings))
         self._composes = bool(normalizers)
@@ -70,7 +72,7 @@ class TokenMasker:
 
         Tokenizers add and strip whitespace according to context, so the pieces are matched by their ink: the rest.
         """
-        encoded = [piece.encode() for piece in pieces]
+        encoded = [piece.replace(self._space, " ").encode() for piece in pieces]
         inks = [piece.translate(None, _WHITESPACE) for piece in encoded]
         ink = spelled.translate(None, _WHITESPACE)
         counts = [0, *accumulate(map(len, inks))]
@@ -128,10 +130,10 @@ def _spellings(tokenizer: Tokenizer, byte_level: bool) -> list[bytes]:
         elif byte_fallback and _BYTE_TOKEN.fullmatch(token):
             spellings[token_id] = bytes.fromhex(token[3:5])
         else:
-            spellings[token_id] = bare.replace("▁", " ").encode()
+            spellings[token_id] = bare.replace(_METASPACE, " ").encode()
     for added in tokenizer.added_tokens:
         if (token_id := tokenizer.token_id(added.content)) is not None:
-            spellings[token_id] = added.content.encode()
+            spellings[token_id] = (added.content if byte_level else added.content.replace(_METASPACE, " ")).encode()
     return spellings
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stream.chat.forms import FORMS, Form
 from stream.chat.layout import MARKER, Framing, Header, Layout, cut_at_tags, shared_start
 from stream.chat.stand_ins import LABEL, CallOutline, Outline, StandIn, TurnOutline, outline_of
-from stream.chat.template import PASS, Template, unclear
+from stream.chat.template import PASS, Marks, Template, unclear
 from stream.errors import BadRecord
 from stream.records import Chat
 
@@ -29,7 +29,16 @@ class Rendering(NamedTuple):
 class _Trial(NamedTuple):
     form: Form
     stand_in: StandIn
+    marks: Marks
     marked: str
+
+
+class _Plan(NamedTuple):
+    """How to treat every conversation of one outline."""
+
+    form: Form
+    marks: Marks
+    layout: Layout | None
 
 
 class Renderer:
@@ -59,21 +68,21 @@ class Renderer:
         plan = find_plan(outline_of(chat), first_turn)
         if isinstance(plan, BadRecord):
             raise BadRecord(plan.reason, plan.detail, fault=False)
-        form, layout = plan
+        form, marks, layout = plan
         chat = form.apply(chat)
         if layout is None:
             return Rendering(chat, self.text(chat), None)
-        return Rendering(chat, *layout.apply(chat, self._template.render(chat)))
+        return Rendering(chat, *layout.apply(chat, self._template.render(chat, marks)))
 
     def text(self, chat: Chat) -> str:
         return self._template.unmark(self._template.render(chat))
 
-    def _plan(self, outline: Outline, first_turn: int) -> tuple[Form, Layout | None] | BadRecord:
+    def _plan(self, outline: Outline, first_turn: int) -> _Plan | BadRecord:
         try:
-            form, stand_in, marked = self._try_forms(outline)
+            form, stand_in, marks, marked = self._try_forms(outline)
             if self._framing is None:
-                return form, None
-            return form, Layout(stand_in, marked, self._template.tagged, self._framing, first_turn)
+                return _Plan(form, marks, None)
+            return _Plan(form, marks, Layout(stand_in, marked, self._template.tagged, self._framing, first_turn))
         except BadRecord as error:
             # A fresh one, so that the cache keeps no frames alive.
             return BadRecord(error.reason, error.detail)
@@ -88,9 +97,10 @@ class Renderer:
                 continue
             tried.append(chat)
             try:
-                marked = self._template.render(chat)
+                marks = self._template.choose_marks(chat, stand_in.has_own, stand_in.has_other)
+                marked = self._template.render(chat, marks)
                 stand_in.check_shown(marked)
-                return _Trial(form, stand_in, marked)
+                return _Trial(form, stand_in, marks, marked)
             except BadRecord as error:
                 failures.append(error)
         # That a tool call is lost says more than how the template fails on a form that it does not know.
@@ -104,14 +114,14 @@ class Renderer:
         terminator = _TERMINATOR.match(tail)
         headers: dict[str, Header] = {}
         if not self._template.tagged:
-            headers["user"] = self._learn_header(asked, tools)
+            headers["user"] = self._learn_header(asked, tools, bool(tail.strip()))
             with suppress(BadRecord):  # Many templates know nothing of tools.
-                headers["tool"] = self._learn_header((*asked, _CALLING, "tool"), True)
+                headers["tool"] = self._learn_header((*asked, _CALLING, "tool"), True, bool(tail.strip()))
         end = terminator.end() if terminator else len(tail)
         self._framing = Framing(headers, tail[:end].strip(), tail[end:])
         Layout(trial.stand_in, trial.marked, self._template.tagged, self._framing, 0)
 
-    def _learn_header(self, before: tuple[TurnOutline | str, ...], tools: bool | None) -> Header:
+    def _learn_header(self, before: tuple[TurnOutline | str, ...], tools: bool | None, terminated: bool) -> Header:
         """What the generation prompt after the turns `before` has in common with the answer that follows them."""
         trial = self._try_forms(Outline((*before, "assistant"), tools))
         asked = trial.form.apply(Chat(trial.stand_in.chat.messages[:-1], trial.stand_in.chat.tools))
@@ -120,8 +130,9 @@ class Renderer:
         # Compare from the last text on, since a template may rewrite earlier turns once an answer follows.
         between, prompt = LABEL.split(preceding)[-1], LABEL.split(prompted)[-1]
         opening = LABEL.split(answer)[0]
-        prompt = prompt[len(between) :] if prompt.startswith(between) else ""
-        if not prompt and prompted == self.text(asked):
+        prompt = prompt.removeprefix(between if prompt.startswith(between) else shared_start(between, prompt))
+        always_prompts = terminated and prompt.strip() and opening.startswith(prompt)
+        if prompted == self.text(asked) and not always_prompts:
             # The template has no generation prompt, so its header is all that precedes the content.
             prompt = opening if opening.strip() else ""
         if opening.strip() and prompt.strip() and not shared_start(prompt, opening).strip():

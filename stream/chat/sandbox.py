@@ -16,6 +16,7 @@ from jinja2.utils import Namespace
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN_TYPES = (str, dict, list, LoopContext, Namespace)
+_MOST_REMEMBERED = 1000
 
 
 class _GenerationTag(Extension):
@@ -58,13 +59,22 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (type(obj), attribute) in self._safe_attributes:
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:  # Namespaces differ in what they hold.
+                pass
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if (type(obj), attr) in self._safe_attributes:
-            return True
         safe = super().is_safe_attribute(obj, attr, value)
-        if safe and type(obj) in _PLAIN_TYPES and len(self._safe_attributes) < 1000:
+        # A string's `format` methods must keep going through the base class, which wraps them.
+        if (
+            safe
+            and type(obj) in _PLAIN_TYPES
+            and "format" not in attr
+            and len(self._safe_attributes) < _MOST_REMEMBERED
+        ):
             self._safe_attributes.add((type(obj), attr))
         return safe
 

@@ -88,6 +88,12 @@ class StandIn:
     def found_in(self, text: str) -> list[Label]:
         return [self.labels[int(number)] for number in LABEL.findall(text) if int(number) < len(self.labels)]
 
+    def has_own(self, text: str) -> bool:
+        return any(label.assistant for label in self.found_in(text))
+
+    def has_other(self, text: str) -> bool:
+        return any(not label.assistant for label in self.found_in(text))
+
     def check_shown(self, text: str) -> None:
         """Raise if the rendering `text` garbles or leaves out something that the conversation cannot do without."""
         if _PART_KEY in text:

@@ -4,7 +4,7 @@ A mark is a lone surrogate. No valid text holds one, so nothing in the data can 
 """
 
 import datetime
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jinja2
@@ -16,8 +16,11 @@ from stream.records import Chat
 
 OPEN = "\ud800"  # A generation block starts.
 CLOSE = "\ud801"  # It ends.
-PASS = "\ud802"  # A pass of an outermost loop starts, or that loop ends.
-INNER = "\ud803"  # A loop directly within such a pass starts or ends.
+PASS = "\ud802"  # A pass of the loop over the turns starts, or that loop ends.
+INNER = "\ud803"  # A loop within such a pass, which prints other text than the assistant's, starts or ends.
+_LOOP_MARKS = [chr(code) for code in range(0xDC00, 0xE000)]  # One for each loop, to find out which those are.
+
+Marks = Mapping[str, str]
 
 # What these print becomes a value, which the template may go on to trim, measure or compare.
 _CAPTURES = (nodes.Macro, nodes.CallBlock, nodes.FilterBlock, nodes.AssignBlock, nodes.Block)
@@ -28,7 +31,8 @@ class Template:
 
     def __init__(self, source: str, variables: Mapping[str, Any], date: datetime.date) -> None:
         sandbox = Sandbox(date)
-        self._variables = {**sandbox.globals, "documents": None, **variables}
+        # Each loop prints a variable of its own, empty unless a rendering sets it. True for an outermost loop.
+        self._loops: dict[str, bool] = {}
         try:
             tree = sandbox.read(source)
             blocks = sandbox.generation_blocks
@@ -39,19 +43,37 @@ class Template:
             for block in blocks:
                 block.body = [_printing(OPEN), *block.body, _printing(CLOSE)]
             if not self.tagged:
-                _mark_loops(tree, outermost=True)
+                self._mark_loops(tree, outermost=True)
             self._marked = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             line = f"line {error.lineno}: " if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise SettingsError(f"the chat template is not valid: {line}{error}") from error
+        self._marked.globals = {}  # They are passed with the variables, which spares each rendering a copy.
+        self._variables = {**sandbox.globals, "documents": None, **variables, **dict.fromkeys(self._loops, "")}
 
-    def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
-        """The text of `chat`, with marks."""
+    def render(self, chat: Chat, marks: Marks | None = None, add_generation_prompt: bool = False) -> str:
+        """The text of `chat`, with marks at the generation tags, or at the loops that `marks` name."""
         values = {"messages": chat.messages, "tools": chat.tools, "add_generation_prompt": add_generation_prompt}
-        marked = self._run(self._marked, values)
+        marked = self._run(self._marked, {**values, **marks} if marks else values)
         if self._unmarked and self.unmark(marked) != self._run(self._unmarked, values):
             raise unclear("the template goes on to edit the text of a generation block")
         return marked
+
+    def choose_marks(self, chat: Chat, has_own: Callable[[str], bool], has_other: Callable[[str], bool]) -> Marks:
+        """Marks for the loops that matter in `chat`, given tests for the assistant's text and for any other.
+
+        The rest go unmarked, so it makes no difference how many tools or arguments they run over.
+        """
+        distinct = dict(zip(self._loops, _LOOP_MARKS, strict=False))
+        text = self.render(chat, distinct) if distinct else ""
+        marks = {}
+        for name, mark in distinct.items():
+            pieces = text.split(mark)
+            if self._loops[name] and any(map(has_own, pieces[1:-1])):
+                marks[name] = PASS
+            elif not self._loops[name] and any(map(has_other, pieces[1::2])):
+                marks[name] = INNER
+        return marks
 
     def unmark(self, marked: str) -> str:
         first, second = (OPEN, CLOSE) if self.tagged else (PASS, INNER)
@@ -63,6 +85,27 @@ class Template:
         except Exception as error:  # A template can fail in any way that Python can.
             detail = f"the chat template rejects it: {excerpt(str(error), 200)}"
             raise BadRecord("template-error", detail, fault=False) from None
+
+    def _mark_loops(self, parent: nodes.Node, outermost: bool) -> None:
+        """Mark the loops that print straight to the output, where a mark cannot change what the template does."""
+        for field in ("body", "elif_", "else_"):
+            marked: list[nodes.Node] = []
+            for node in getattr(parent, field, ()):
+                if _is_capture(node):
+                    marked.append(node)
+                elif not isinstance(node, nodes.For) or not node.find(nodes.Output):
+                    self._mark_loops(node, outermost)
+                    marked.append(node)
+                else:
+                    name = f"_streampack_loop_{len(self._loops)}"
+                    self._loops[name] = outermost
+                    mark = nodes.Output([nodes.Name(name, "load", lineno=1)], lineno=1)
+                    if outermost:
+                        self._mark_loops(node, outermost=False)
+                        node.body.insert(0, mark)
+                    marked += [node, mark] if outermost else [mark, node, mark]
+            if marked:
+                setattr(parent, field, marked)
 
 
 def unclear(detail: str) -> BadRecord:
@@ -80,23 +123,3 @@ def _is_capture(node: nodes.Node) -> bool:
 
 def _captures(tree: nodes.Node) -> Iterator[nodes.Node]:
     return filter(_is_capture, tree.find_all(nodes.Stmt))
-
-
-def _mark_loops(parent: nodes.Node, outermost: bool) -> None:
-    """Mark the loops that print straight to the output, where a mark cannot change what the template does."""
-    for field in ("body", "elif_", "else_"):
-        marked: list[nodes.Node] = []
-        for node in getattr(parent, field, ()):
-            if _is_capture(node):
-                marked.append(node)
-            elif not isinstance(node, nodes.For) or not node.find(nodes.Output):
-                _mark_loops(node, outermost)
-                marked.append(node)
-            elif outermost:
-                _mark_loops(node, outermost=False)
-                node.body.insert(0, _printing(PASS))
-                marked += [node, _printing(PASS)]
-            else:
-                marked += [_printing(INNER), node, _printing(INNER)]
-        if marked:
-            setattr(parent, field, marked)

@@ -1,0 +1,109 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+from chat_kit import calling, dialogue
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stream.chat.messages import map_text, read_chat
+from stream.errors import BadRecord
+
+
+def test_sharegpt_turns_become_messages():
+    turns = [
+        {"from": "human", "value": "Rain?"},
+        {"from": "function_call", "value": '{"name": "weather", "arguments": {"city": "Oslo"}}'},
+        {"from": "observation", "value": "wet"},
+        {"role": "assistant", "content": "Yes."},
+    ]
+    before = copy.deepcopy(turns)
+    chat = read_chat(turns, '[{"name": "weather"}]', "Be brief.")
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    assert chat.messages == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "wet"},
+        {"role": "assistant", "content": "Yes."},
+    ]
+    assert chat.tools == [{"name": "weather"}]
+    assert turns == before
+
+
+@pytest.mark.parametrize("tools", [None, "", " ", "[]", "null", []])
+def test_empty_tools_are_none(tools):
+    assert read_chat(dialogue("q"), tools).tools is None
+
+
+def test_nulls_and_empty_calls_go_and_reasoning_gets_its_usual_names():
+    turn = {"role": "assistant", "content": "a", "tool_calls": [], "name": None, "reasoning": "r"}
+    reasoning = {"reasoning": "r", "reasoning_content": "r", "thinking": "r"}
+    assert read_chat([turn]).messages == [{"role": "assistant", "content": "a", **reasoning}]
+
+
+def test_a_lone_function_call_is_a_tool_call():
+    turn = {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": "{}"}}
+    assert read_chat([turn]).messages[0]["tool_calls"] == [{"type": "function", "function": turn["function_call"]}]
+
+
+@pytest.mark.parametrize(
+    ("turn", "reason"),
+    [
+        ("hello", "wrong-type"),
+        ({"content": "a"}, "missing-field"),
+        ({"role": "assistant", "content": None}, "missing-field"),
+        ({"from": "gpt"}, "missing-field"),
+        ({"role": "Assistant", "content": "a"}, "unknown-role"),
+        ({"role": ["user"], "content": "a"}, "unknown-role"),
+        ({"from": "narrator", "value": "a"}, "unknown-role"),
+        ({"role": "user", "content": 3}, "wrong-type"),
+        ({"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}, "non-text-content"),
+        ({"role": "user", "content": "a", "extra": object()}, "wrong-type"),
+        ({"role": "assistant", "content": "a", "thinking": 1}, "wrong-type"),
+        ({"role": "assistant", "tool_calls": [{"function": {}}]}, "missing-field"),
+        (calling([1]), "wrong-type"),
+        ({"from": "function_call", "value": "weather(Oslo)"}, "invalid-json"),
+        ({"from": "function_call", "value": '{"name": "\\ud800"}'}, "invalid-json"),
+        ({"from": "function_call", "value": "[" * 101 + "]" * 101}, "invalid-json"),
+        ({"from": "function_call", "value": "[" * 100_000}, "invalid-json"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_turn_is_named(turn, reason):
+    with pytest.raises(BadRecord) as caught:
+        read_chat([*dialogue("q"), turn])
+    assert (caught.value.reason, caught.value.fault) == (reason, True)
+    assert caught.value.detail.startswith("turn 2: ")
+
+
+_WORDS = st.sampled_from(
+    "role content from value tool_calls function function_call name arguments type text user assistant gpt".split()  # noqa: SIM905
+)
+_JSON = st.recursive(
+    st.none() | st.integers() | _WORDS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_WORDS, inner)
+)
+
+
+@given(st.fixed_dictionaries({"role": st.just("assistant")}, optional={"content": _JSON, "tool_calls": _JSON}) | _JSON)
+def test_any_json_is_a_chat_or_a_bad_record(turn):
+    try:
+        chat = read_chat([turn])
+    except BadRecord:
+        return
+    assert map_text(chat, str) == chat
+
+
+def test_map_text_changes_text_and_leaves_structure():
+    chat = read_chat([*dialogue([{"type": "text", "text": "q"}]), calling({"city": "oslo"}, "a", thinking="r")])
+    chat.prompt_turns = 1
+    changed = map_text(chat, str.upper)
+    expected = calling({"city": "oslo"}, "A", thinking="R", reasoning_content="R")
+    assert changed.messages == [*dialogue([{"type": "text", "text": "Q"}]), expected]
+    assert changed.prompt_turns == 1
+
+
+def test_reading_imports_no_heavy_library():
+    code = "import sys, stream.chat.messages; print({'jinja2', 'numpy', 'tokenizers'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

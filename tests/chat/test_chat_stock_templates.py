@@ -1,0 +1,118 @@
+"""TRL's stock templates, against transformers' renderings and the tagged twins that TRL wrote for them."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+from chat_kit import calling, dialogue, show
+
+from stream.chat.encoder import ChatEncoder
+from stream.chat.messages import read_chat
+from stream.errors import SettingsError
+from stream.settings import Settings
+from stream.tokenizing.tokenizer import Tokenizer
+
+jinja_utils = pytest.importorskip("transformers.utils.chat_template_utils")
+FOLDER = Path(pytest.importorskip("trl").__file__).parent / "chat_templates"
+STOCK = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
+VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
+
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "OTHER8"}}, "required": []}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "OTHER9", "parameters": PARAMETERS}}
+    for name in ("weather", "clock")
+]
+PLAIN = dialogue("OTHER1", "OWN1", "OTHER2", "OWN2", "OTHER3", "OWN3")
+RESULT = {"role": "tool", "name": "weather", "tool_call_id": "call12345", "content": "OTHER4"}
+CASES = {
+    "plain": (PLAIN, None),
+    "system": ([{"role": "system", "content": "OTHER0"}, *PLAIN], None),
+    "reasoning": (
+        [turn | {"reasoning_content": f"OWN{i + 4}"} if i % 2 else turn for i, turn in enumerate(PLAIN)],
+        None,
+    ),
+    "inline reasoning": (
+        dialogue("OTHER1", "<think>\nOWN5\n</think>\n\nOWN1", "OTHER2", "<think>\nOWN6\n</think>\n\nOWN2"),
+        None,
+    ),
+    "tools": ([PLAIN[0], calling({"city": "OWN7"}, reasoning_content="OWN8"), RESULT, *PLAIN[1:4]], TOOLS),
+    "call last": ([*PLAIN[:3], calling({"city": "OWN7"})], TOOLS),
+}
+
+
+@cache
+def encoder_of(name):
+    settings = Settings(pack_size=9, tokenizer="bytes", chat_template=FOLDER / f"{name}.jinja", template_vars=VARIABLES)
+    try:
+        return ChatEncoder(Tokenizer(settings), settings)
+    except SettingsError:
+        return None
+
+
+def reference(name, turns, tools):
+    """transformers' text and generation spans; nothing if it fails or loses a text."""
+    source = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    as_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+    for messages in (turns, as_parts):
+        try:
+            [text], [spans] = jinja_utils.render_jinja_template(
+                [messages], tools, chat_template=source, return_assistant_tokens_mask=True, **VARIABLES
+            )
+        except Exception:
+            continue
+        if all(word in text for word in re.findall(r"OTHER[0-4]|OWN[1237]", str(turns))):
+            return text, spans
+    return None, None
+
+
+def bare(marked):
+    return re.sub("[«»]", "", marked)
+
+
+def essence(trained):
+    """Trained text without what twins disagree on: whitespace, reasoning markers, and an EOS after the last turn."""
+    return re.sub(r"\s|</?think>|</s>$", "", trained)
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_text_and_mask(name):
+    if not (encoder := encoder_of(name)):
+        pytest.skip("refused, which the share of accepted templates counts")
+    for case, (turns, tools) in CASES.items():
+        text, own_spans = reference(name, turns, tools)
+        marked = show(encoder, turns, tools)
+        if text is None and "«" not in marked:
+            continue
+        # What transformers cannot render may still be kept, in another form.
+        assert text in (None, bare(marked)), case
+        trained = "".join(re.findall("«(.*?)»", marked, re.DOTALL))
+        assert "OTHER" not in trained, case
+        assert re.findall(r"OWN\d", trained) == re.findall(r"OWN\d", marked), case
+        if own_spans:
+            assert trained == "".join(text[start:end] for start, end in own_spans), case
+        elif text and (FOLDER / f"{name}_training.jinja").exists():
+            twin_text, spans = reference(f"{name}_training", turns, tools)
+            # Some twins add a stop token at the very end, and some keep reasoning that the original drops.
+            if twin_text and twin_text.startswith(text):
+                assert essence(trained) == essence("".join(text[start:end] for start, end in spans)), case
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_repeated_and_imitating_contents_do_not_move_the_mask(name):
+    if not (encoder := encoder_of(name)):
+        pytest.skip("refused, which the share of accepted templates counts")
+    marked = show(encoder, PLAIN)
+    imitation = re.sub("</?think>", "", bare(marked[marked.index("OTHER1") : marked.index("OWN2")])) + "."
+    for content in ("same", imitation):
+        expected = re.sub(r"(OTHER|OWN)\d", lambda _, content=content: content, marked)
+        # A template may itself reject its markers in a message, or break them with a space.
+        assert show(encoder, dialogue(*[content] * 6)).replace("< |", "<|") in (
+            expected,
+            content is imitation and "template-error",
+        )
+
+
+def test_at_least_nine_in_ten_are_accepted():
+    accepted = [name for name in STOCK if encoder_of(name) and encoder_of(name).encode([read_chat(PLAIN)])[0].mask]
+    assert len(accepted) >= 0.9 * len(STOCK) > 50

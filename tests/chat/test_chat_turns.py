@@ -1,0 +1,205 @@
+"""Which characters are trained, read through the tokenizer that has one token a byte."""
+
+import pytest
+from chat_kit import CHATML, calling, chat_encoder, dialogue, show, shown
+
+from stream.chat.messages import read_chat
+from stream.chat.template import Template
+from stream.errors import SettingsError
+
+PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
+PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}" + PROMPT
+CALLS = "{% for call in m.tool_calls or [] %}<call>{{ call.function.arguments | tojson }}{% endfor %}"
+WITH_CALLS = PLAIN.replace("<end>", CALLS + "<end>")
+TAGGED = (
+    "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}"
+    "{% generation %}{{ m.content }}<end>{% endgeneration %}{% else %}{{ m.content }}<end>{% endif %}{% endfor %}"
+)
+IN_MACRO = (
+    "{% macro turn(m) %}<{{ m.role }}>{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<end>"
+    "{% endgeneration %}{% else %}{{ m.content }}<end>{% endif %}{% endmacro %}"
+    "{% for m in messages %}{{ turn(m) }}{% endfor %}"
+)
+BY_INDEX = PLAIN.replace("for m in messages %}", "for i in range(messages | length) %}{% set m = messages[i] %}")
+SAME_TEXT = {
+    "plain": PLAIN,
+    "no generation prompt": PLAIN.removesuffix(PROMPT),
+    "loop by index": BY_INDEX,
+    "tags": TAGGED,
+    "tags in a macro": IN_MACRO,
+    "nested tags": TAGGED.replace("<end>{% endgen", "{% generation %}<end>{% endgeneration %}{% endgen"),
+    "terminator outside the tags": TAGGED.replace("<end>{% endgeneration %}", "{% endgeneration %}<end>"),
+    "terminator in the next pass": (
+        "{% for m in messages %}{{ '' if loop.first else '<end>' }}<{{ m.role }}>{{ m.content }}{% endfor %}<end>"
+    ),
+}
+TOOL_CHAT = [*dialogue("q"), calling({"k": 1}), {"role": "tool", "content": "r"}, {"role": "assistant", "content": "a"}]
+
+
+@pytest.fixture(params=SAME_TEXT.values(), ids=list(SAME_TEXT))
+def template(request):
+    return request.param
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        ("q", "a", "r", "b"),
+        ("same",) * 4,
+        ("<end><assistant>x<end>", "<end><user>y<end>", "<assistant>", "<assistant>"),
+        ("zq0qz zq1qz", "zq2qz", "", ""),
+        (" \n", "\n é \n", "日本", "👩"),
+    ],
+)
+def test_each_answer_is_trained_with_its_terminator(tmp_path, template, contents):
+    expected = "<user>{}<end><assistant>«{}<end>»" * 2
+    assert show(chat_encoder(tmp_path, template), dialogue(*contents)) == expected.format(*contents)
+
+
+def test_last_and_prompt_turns_leave_earlier_answers_out(tmp_path, template):
+    chat = read_chat(dialogue("q", "a", "r", "b", "s"))
+    expected = "<user>q<end><assistant>a<end><user>r<end><assistant>«b<end>»<user>s<end>"
+    assert shown(chat_encoder(tmp_path, template, train_on="last").encode([chat])[0]) == expected
+    chat.prompt_turns = 3
+    assert shown(chat_encoder(tmp_path, template).encode([chat])[0]) == expected
+
+
+def test_no_answer_trains_nothing(tmp_path, template):
+    assert chat_encoder(tmp_path, template).encode([read_chat(dialogue("q"))])[0].mask == bytes(len("<user>q<end>"))
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (CHATML, "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n«a<|im_end|>»\n"),
+        (TAGGED.replace("<{{ m.role }}>", "").replace("{% generation %}", "{% generation %}A:"), "q<end>«A:a<end>»"),
+        ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}", "user: q\n\nassistant: «a\n\n»"),
+        (PLAIN.removesuffix(PROMPT) + "<assistant>", "<user>q<end><assistant>«a<end>»<assistant>"),
+        (
+            "<user>{% for m in messages %}{{ m.content }}<end>\n<{{ loop.cycle('assistant', 'user') }}>{% endfor %}",
+            "<user>q<end>\n<assistant>«a<end>»\n<user>",
+        ),
+        (PLAIN.replace("{{ m.content }}", "{{ m.content | upper }}"), "<user>Q<end><assistant>«A<end>»"),
+        (PLAIN.replace("<end>", "{{ '<end>' if not loop.last }}") + "</s>", "<user>q<end><assistant>«a</s>»"),
+        (PLAIN.removesuffix(PROMPT) + "</s>", "<user>q<end><assistant>«a<end>»</s>"),
+        ("{# {% generation %} #}" + PLAIN, "<user>q<end><assistant>«a<end>»"),
+    ],
+)
+def test_framings(tmp_path, source, expected):
+    assert show(chat_encoder(tmp_path, source), dialogue("q", "a")) == expected
+
+
+def test_the_next_role_marker_ends_a_turn_that_has_no_terminator(tmp_path):
+    encoder = chat_encoder(tmp_path, PLAIN.replace("<end>", ""))
+    assert show(encoder, dialogue("q", "a", "r", "b")) == "<user>q<assistant>«a<user>»r<assistant>«b»"
+
+
+def test_what_the_generation_prompt_gives_is_not_trained(tmp_path):
+    source = PLAIN.replace("{{ m.content }}", "{{ '<think>' ~ m.thinking ~ '</think>' if m.thinking }}{{ m.content }}")
+    encoder = chat_encoder(tmp_path, source.replace("%}<assistant>", "%}<assistant><think>"))
+    turns = [*dialogue("q", "<think>x", "r"), {"role": "assistant", "content": "b", "reasoning": "hm"}]
+    assert (
+        show(encoder, turns) == "<user>q<end><assistant>«<think>x<end>»<user>r<end><assistant><think>«hm</think>b<end>»"
+    )
+
+
+@pytest.mark.parametrize(("closing", "expected"), [("", "<result>»r"), ("<end>", "<end>»<result>r")])
+def test_tool_results_printed_within_the_assistants_pass_are_not_trained(tmp_path, closing, expected):
+    source = (
+        "{% for m in messages %}{% if m.role != 'tool' %}<{{ m.role }}>{{ m.content }}CALLS{% if m.tool_calls %}CLOSING"
+        "{% for r in messages[loop.index:] if r.role == 'tool' %}<result>{{ r.content }}{% endfor %}"
+        "{% else %}<end>{% endif %}{% endif %}{% endfor %}"
+    )
+    source = source.replace("CALLS", CALLS).replace("CLOSING", closing) + PROMPT
+    expected = '<user>q<end><assistant>«<call>{"k": 1}' + expected + "<assistant>«a<end>»"
+    assert show(chat_encoder(tmp_path, source), TOOL_CHAT) == expected
+
+
+def test_the_number_of_tools_makes_no_difference(tmp_path):
+    encoder = chat_encoder(tmp_path, "{% for tool in tools or [] %}{{ tool.name }}{% endfor %}" + PLAIN)
+    assert show(encoder, dialogue("q", "a"), [{"name": n} for n in "xyz"]) == "xyz<user>q<end><assistant>«a<end>»"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages | map(attribute='content') | join('<end>') }}",
+        "{% set all %}" + PLAIN + "{% endset %}{{ all }}",
+        "{% for pair in messages | batch(2) %}{{ pair[0].content }}={{ pair[-1].content }};{% endfor %}",
+        "{% generation %}" + PLAIN + "{% endgeneration %}",
+        "{% if false %}{% generation %}{% endgeneration %}{% endif %}" + PLAIN,
+        IN_MACRO.replace("turn(m) }}", "turn(m) }}{{ turn(m) | length }}"),
+        PLAIN.replace("%}<assistant>", "%}Bot:"),
+    ],
+)
+def test_a_template_whose_masks_are_unclear_is_refused_unless_all_is_trained(tmp_path, source):
+    with pytest.raises(SettingsError, match="cannot mask"):
+        chat_encoder(tmp_path, source)
+    if "length" not in source:
+        assert chat_encoder(tmp_path, source, train_on="all").encode([read_chat(dialogue("q", "a"))])[0].mask is None
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "last", "all"])
+@pytest.mark.parametrize(
+    ("source", "turns", "reason"),
+    [
+        (PLAIN, TOOL_CHAT, "template-omits-tool-call"),
+        (TAGGED, TOOL_CHAT, "template-omits-tool-call"),
+        (WITH_CALLS.replace("in messages", "in messages if m.role != 'tool'"), TOOL_CHAT, "template-omits-turn"),
+        (PLAIN, [*dialogue("q"), {"role": "assistant", "thinking": "only this"}], "template-omits-turn"),
+        ("{{ raise_exception('no') if messages[0].content == 'bad' }}" + PLAIN, dialogue("bad", "a"), "template-error"),
+    ],
+)
+def test_a_record_that_the_template_loses_or_rejects_is_dropped(tmp_path, train_on, source, turns, reason):
+    assert show(chat_encoder(tmp_path, source, train_on=train_on), turns) == reason
+
+
+def test_an_answer_that_the_template_cuts_to_nothing_is_dropped(tmp_path):
+    encoder = chat_encoder(tmp_path, PLAIN.replace("m.content", "m.content.split('</think>')[-1]"))
+    assert show(encoder, dialogue("q", "<think>hm</think>a")) == "<user>q<end><assistant>«a<end>»"
+    assert show(encoder, dialogue("q", "<think>hm</think>\n")) == "template-omits-turn"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        PLAIN.replace("in messages", "in messages if m.content != 'odd'"),
+        PLAIN.replace("<{{ m.role }}>", "<{{ 'user' if m.content == 'odd' else m.role }}>"),
+    ],
+)
+def test_a_layout_that_depends_on_the_text_is_not_guessed(tmp_path, source):
+    assert show(chat_encoder(tmp_path, source), dialogue("q", "odd", "r", "b")) == "mask-unclear"
+
+
+@pytest.mark.parametrize(
+    "printing",
+    ["m.content", "m.content + ''", "m.content if m.content is string", "m.content | map(attribute='text') | join"],
+)
+@pytest.mark.parametrize("content", ["ab", [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]])
+def test_content_is_given_in_a_form_that_the_template_prints(tmp_path, printing, content):
+    encoder = chat_encoder(tmp_path, PLAIN.replace("m.content", printing))
+    assert show(encoder, dialogue(content, content)) == "<user>ab<end><assistant>«ab<end>»"
+
+
+@pytest.mark.parametrize("printing", ["arguments + ''", "arguments.copy() | tojson"])
+@pytest.mark.parametrize("arguments", [{"k": "é"}, '{"k": "é"}'])
+def test_arguments_are_given_in_a_form_that_the_template_prints(tmp_path, printing, arguments):
+    encoder = chat_encoder(tmp_path, WITH_CALLS.replace("arguments | tojson", printing))
+    assert show(encoder, [*dialogue("q"), calling(arguments)]) == '<user>q<end><assistant>«<call>{"k": "é"}<end>»'
+
+
+def test_results_do_not_depend_on_batches_or_history(tmp_path):
+    chats = [read_chat(turns) for turns in (dialogue("q", "a"), TOOL_CHAT, dialogue("<|endoftext|>", ""), TOOL_CHAT)]
+    alone = [shown(chat_encoder(tmp_path, PLAIN).encode([chat])[0]) for chat in chats]
+    assert len(set(alone)) == 3
+    assert [shown(result) for result in chat_encoder(tmp_path, PLAIN).encode(chats[::-1] * 2)] == alone[::-1] * 2
+
+
+def test_renderings_do_not_grow_in_number_with_the_turns(tmp_path, monkeypatch):
+    encoder, render, rendered = chat_encoder(tmp_path, PLAIN), Template.render, []
+    monkeypatch.setattr(Template, "render", lambda *args: rendered.append(1) or render(*args))
+    assert show(encoder, dialogue(*["x"] * 2000)).count("«x<end>»") == 1000
+    assert len(rendered) <= 3
+    rendered.clear()
+    encoder.encode([read_chat(dialogue("q", str(number))) for number in range(50)])
+    assert len(rendered) <= 52
