@@ -1,0 +1,114 @@
+"""Bins for a PyTorch `DataLoader`: a dataset over a packed output, one over a live source, and their collator."""
+
+import os
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+from stream.api import pack
+from stream.errors import SettingsError, import_extra
+from stream.folder.dataset import BinReader
+from stream.packing.bins import Bin, Bins
+from stream.reading.inputs import list_inputs
+from stream.settings import PathLike, Settings
+
+__all__ = ["LiveDataset", "PackedDataset", "collate"]
+
+torch: Any = import_extra("torch", "torch")
+
+
+class PackedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
+    """This rank's share of a finished output. Every rank gets `len(dataset)` bins, and `left_over` bins go to none.
+
+    With a `seed`, each epoch has its own order and its own bins left over. A DataLoader's workers divide the share
+    in the same way on every rank, so that ranks also get the same number of batches.
+    """
+
+    def __init__(
+        self, location: PathLike, *, seed: int | None = None, rank: int | None = None, world_size: int | None = None
+    ) -> None:
+        rank, world_size = _place_among_ranks(rank, world_size)
+        reader = BinReader(location, rank=rank, world_size=world_size, seed=seed)
+        self._length, self.left_over = len(reader), reader.left_over
+        # Each pass gets a reader of its own, so a forked worker shares no connection to an object store.
+        self._pickled_reader = pickle.dumps(reader)
+        # Persistent workers keep their first copy of the dataset, so only shared memory can tell them the epoch.
+        self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. Call it on every rank, before iterating."""
+        self._epoch.fill_(epoch)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Bin]:
+        reader: BinReader = pickle.loads(self._pickled_reader)
+        reader.epoch = int(self._epoch)
+        worker = torch.utils.data.get_worker_info()
+        return reader.portion(worker.id, worker.num_workers) if worker else reader.portion(0, 1)
+
+
+class LiveDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
+    """Packs `source` during training, with the options of `stream.pack`. Each worker of each rank packs one shard.
+
+    Ranks get unequal numbers of bins, and a data-parallel job hangs when one runs out first. Stop at a fixed step,
+    or pack beforehand and use PackedDataset. Every rank needs the same source and the same number of workers.
+    """
+
+    def __init__(self, source: Any, *, rank: int | None = None, world_size: int | None = None, **options: Any) -> None:
+        if Settings.of(options).shard is not None:
+            raise SettingsError("LiveDataset chooses each worker's shard; give rank and world_size instead")
+        self._rank, self._world_size = _place_among_ranks(rank, world_size)
+        self._source, self._options = source, options
+
+    def __iter__(self) -> Iterator[Bin]:
+        shard, shards = self._rank, self._world_size
+        if worker := torch.utils.data.get_worker_info():
+            self._require_rereadable()
+            shard, shards = shard * worker.num_workers + worker.id, shards * worker.num_workers
+            # A fork copies the thread pool of tokenizers without its threads, and work sent to it never returns.
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        if shards > 1 and self._options.get("rejects") is not None:
+            raise SettingsError("several workers or ranks would overwrite one another's rejects file")
+        with pack(self._source, **self._options | {"shard": (shard, shards)}) as run:
+            yield from run
+
+    def _require_rereadable(self) -> None:
+        """A shard skips the records of the others, which loses them if the source itself deals them out to workers."""
+        for each in list_inputs(self._source, follow=self._options.get("follow", False)):
+            if each.size is None and not isinstance(each.items, list | tuple):
+                raise SettingsError(
+                    "workers can share files or a list, but no pipe or other iterable; use num_workers=0"
+                )
+
+
+def _place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is not None or world_size is not None:
+        if rank is None or world_size is None or not 0 <= rank < world_size:
+            raise SettingsError(f"give a world_size and a rank from 0 to world_size - 1, not {rank} of {world_size}")
+        return rank, world_size
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    if os.environ.get("WORLD_SIZE", "1") != "1":  # Otherwise every rank would train on the same bins, unnoticed.
+        raise SettingsError("WORLD_SIZE is set: call init_process_group first, or give rank and world_size")
+    return 0, 1
+
+
+def collate(bins: list[Bin] | Bin) -> dict[str, Any]:
+    """Bins as one row, in the keywords of a transformers model.
+
+    Call the model with `use_cache=False` and no `attention_mask`, or sdpa and eager attention cross the boundaries.
+    """
+    joined = Bins.join([bins] if isinstance(bins, Bin) else bins)
+    row = Bin(joined.input_ids, joined.seq_lengths, joined.real_lengths, joined.loss_mask, None)
+    boundaries, longest = torch.from_numpy(row.cu_seqlens), int(row.seq_lengths.max())
+    return {
+        "input_ids": torch.from_numpy(row.input_ids).long()[None],
+        "labels": torch.from_numpy(row.labels).long()[None],
+        "position_ids": torch.from_numpy(row.position_ids).long()[None],
+        "cu_seq_lens_q": boundaries,
+        "cu_seq_lens_k": boundaries,
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }
