@@ -1,7 +1,9 @@
 """Bins for a PyTorch `DataLoader`: a dataset over a packed output, one over a live source, and their collator."""
 
+import copy
+import logging
 import os
-import pickle
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,11 @@ from stream.settings import PathLike, Settings
 __all__ = ["LiveDataset", "PackedDataset", "collate"]
 
 torch: Any = import_extra("torch", "torch")
+log = logging.getLogger("stream")
+
+# Not empty in a process forked from one that had loaded fastokens. Loading it after the fork does no harm.
+_inherited: set[str] = set()
+os.register_at_fork(after_in_child=lambda: _inherited.update(sys.modules.keys() & {"fastokens"}))
 
 
 class PackedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
@@ -28,10 +35,8 @@ class PackedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self, location: PathLike, *, seed: int | None = None, rank: int | None = None, world_size: int | None = None
     ) -> None:
         rank, world_size = _place_among_ranks(rank, world_size)
-        reader = BinReader(location, rank=rank, world_size=world_size, seed=seed)
-        self._length, self.left_over = len(reader), reader.left_over
-        # Each pass gets a reader of its own, so a forked worker shares no connection to an object store.
-        self._pickled_reader = pickle.dumps(reader)
+        self._reader = BinReader(location, rank=rank, world_size=world_size, seed=seed)
+        self.left_over = self._reader.left_over  # This counts a single file's bins, once for all workers.
         # Persistent workers keep their first copy of the dataset, so only shared memory can tell them the epoch.
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
 
@@ -40,10 +45,10 @@ class PackedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._reader)
 
     def __iter__(self) -> Iterator[Bin]:
-        reader: BinReader = pickle.loads(self._pickled_reader)
+        reader = copy.copy(self._reader)  # A pass keeps the epoch that it began with.
         reader.epoch = int(self._epoch)
         worker = torch.utils.data.get_worker_info()
         return reader.portion(worker.id, worker.num_workers) if worker else reader.portion(0, 1)
@@ -63,15 +68,14 @@ class LiveDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._source, self._options = source, options
 
     def __iter__(self) -> Iterator[Bin]:
-        shard, shards = self._rank, self._world_size
+        shard, shards, options = self._rank, self._world_size, self._options
         if worker := torch.utils.data.get_worker_info():
             self._require_rereadable()
             shard, shards = shard * worker.num_workers + worker.id, shards * worker.num_workers
-            # A fork copies the thread pool of tokenizers without its threads, and work sent to it never returns.
-            os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        if shards > 1 and self._options.get("rejects") is not None:
+            options = _fork_safe(options)
+        if shards > 1 and options.get("rejects") is not None:
             raise SettingsError("several workers or ranks would overwrite one another's rejects file")
-        with pack(self._source, **self._options | {"shard": (shard, shards)}) as run:
+        with pack(self._source, **options | {"shard": (shard, shards)}) as run:
             yield from run
 
     def _require_rereadable(self) -> None:
@@ -81,6 +85,20 @@ class LiveDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 raise SettingsError(
                     "workers can share files or a list, but no pipe or other iterable; use num_workers=0"
                 )
+
+
+def _fork_safe(options: dict[str, Any]) -> dict[str, Any]:
+    """A fork copies an engine's thread pool without its threads, and work sent to that pool never returns."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    engine = options.get("engine", "auto")
+    if not _inherited or engine == "tokenizers" or options.get("tokenizer") in (None, "bytes"):
+        return options
+    # fastokens has no such switch.
+    problem = "fastokens was loaded before the fork, and could hang; multiprocessing_context='spawn' avoids it"
+    if engine == "fastokens":
+        raise SettingsError(problem)
+    log.warning("using the slower tokenizers engine: %s", problem)
+    return options | {"engine": "tokenizers"}
 
 
 def _place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
