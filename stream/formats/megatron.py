@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stream.errors import SettingsError
+from stream.errors import DataError, SettingsError
 from stream.formats import files_of
 from stream.formats.rows import bin_of, refuse_late_mask
 from stream.packing.bins import Bin, Bins, offsets
@@ -47,6 +47,8 @@ class Writer:
 
     def write(self, bins: Bins) -> None:
         refuse_late_mask(bins, self._layout)
+        if self._code == 8 and (largest := bins.input_ids.max()) > np.iinfo(np.uint16).max:  # The cast would wrap it.
+            raise DataError(f"id {largest} is outside the vocabulary of {self._layout.vocab_size}")
         tokens = bins.input_ids.astype(_TYPES[self._code], copy=False)
         self._tokens.write(tokens.data)
         self._index.write(bins.seq_lengths.data)

@@ -1,0 +1,230 @@
+"""The output formats, byte by byte and back again. tests/trainers gives them to the trainers' own readers."""
+
+import asyncio
+import json
+import os
+import random
+import struct
+from contextlib import closing
+from itertools import pairwise
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import stream
+from stream.formats import files_of, format_of, open_writer
+from stream.formats.json_ints import IntLists
+from stream.packing.bins import Bin, Bins
+from stream.packing.layout import Layout
+
+TRL = ["a.jsonl", "a.jsonl.zst", "a.jsonl.gz", "a.jsonl.bz2", "a.jsonl.xz", "a.parquet"]
+SHIFTED = ["a.npy", "a.idx.parquet"]
+ALL = [*TRL, *SHIFTED, "a.bin"]
+MASKED = [
+    {"input_ids": [10, 11, 12, 13], "loss_mask": [0, 0, 1, 1]},
+    {"input_ids": [20, 21, 22], "loss_mask": [1, 0, 1]},
+]
+
+
+def write(records, path, pack_size=32, **options):
+    asyncio.run(stream.pack_to_file(records, path, pack_size=pack_size, **{"strategy": "sequential"} | options))
+    return path
+
+
+def rows_of(path):
+    """Read with no code of ours."""
+    if path.suffix == ".npy":
+        return np.load(path, allow_pickle=True).tolist()
+    if path.suffix == ".parquet":
+        return pyarrow.parquet.read_table(path).to_pylist()
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def random_records(count, masked):
+    draw, records = random.Random(0), []
+    for _ in range(count):
+        ids = [draw.randrange(2 ** draw.choice([4, 16, 31])) for _ in range(draw.randint(2, 16))]
+        mask = [*draw.choices([0, 1], k=len(ids) - 1), 1]
+        records.append({"input_ids": ids, "loss_mask": mask} if masked else {"input_ids": ids})
+    return records
+
+
+@pytest.mark.parametrize(
+    ("name", "masked", "options"),
+    [(name, False, {}) for name in ALL]
+    + [
+        (name, masked, options)
+        for name in ("a.jsonl", "a.parquet", *SHIFTED)
+        for masked, options in [(True, {"sources": True}), (False, {"align": 4}), (True, {"align": 4, "pad": True})]
+    ],
+)
+def test_records_come_back(tmp_path, name, masked, options):
+    records, read, lines = random_records(200, masked), [], []
+    for each in stream.BinReader(write(records, tmp_path / name, pad_id=9, **options)):
+        slots = each.seq_lengths - (name in SHIFTED)
+        assert not (slots % options.get("align", 1)).any()
+        assert slots.sum() == 32 if options.get("pad") else slots.sum() <= 32
+        for (start, end), real in zip(pairwise(each.cu_seqlens), each.real_lengths, strict=True):
+            ids, labels = each.input_ids[start:end].tolist(), each.labels[start:end].tolist()
+            assert (ids[real:], labels[real:]) == ([9] * (len(ids) - real), [-100] * (len(ids) - real))
+            read.append((ids[:real], labels[1:real]))
+        lines += [source.line for source in each.sources or ()]
+    labels = [np.where(each.get("loss_mask", 1), each["input_ids"], -100).tolist() for each in records]
+    assert read == [(each["input_ids"], own[1:]) for each, own in zip(records, labels, strict=True)]
+    assert lines == (list(range(1, 201)) if options.get("sources") else [])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_trl_rows_are_unshifted_and_take_n_slots(tmp_path, name):
+    ids, labels = [10, 11, 12, 13, 20, 21, 22], [-100, -100, 12, 13, 20, -100, 22]
+    assert rows_of(write(MASKED, tmp_path / name, 7)) == [{"input_ids": ids, "seq_lengths": [4, 3], "labels": labels}]
+    assert len(rows_of(write(MASKED, tmp_path / name, 6))) == 2
+    assert rows_of(write([{"input_ids": ids}], tmp_path / name)) == [{"input_ids": ids, "seq_lengths": [7]}]
+
+
+@pytest.mark.parametrize("name", SHIFTED)
+def test_nemo_rows_are_shifted_and_take_one_slot_less(tmp_path, name):
+    assert rows_of(write(MASKED, tmp_path / name, 5)) == [
+        {"input_ids": [10, 11, 12, 13, 20, 21, 22], "loss_mask": [0, 1, 1, 0, 0, 1, 0], "seq_start_id": [0, 4]}
+    ]
+    assert len(rows_of(write(MASKED, tmp_path / name, 4))) == 2
+    assert rows_of(write(MASKED, tmp_path / name, 8, align=4, pad_id=9)) == [
+        {
+            "input_ids": [10, 11, 12, 13, 9, 20, 21, 22, 9, 9],
+            "loss_mask": [0, 1, 1, 0, 0, 0, 1, 0, 0, 0],
+            "seq_start_id": [0, 5],
+            "real_lengths": [4, 3],
+        }
+    ]
+
+
+def test_a_late_mask_is_kept_or_refused(tmp_path):
+    records = [{"input_ids": [1, 2, 3, 4]}, MASKED[0]]
+    for name in ("a.jsonl", *SHIFTED):
+        labels = [each.labels.tolist() for each in stream.BinReader(write(records, tmp_path / name, 4))]
+        assert labels == [[-100, 2, 3, 4], [-100, -100, 12, 13]]
+    for name in ("a.parquet", "a.bin"):
+        with pytest.raises(stream.DataError, match="a later one has"):
+            write(records, tmp_path / name, 4)
+        assert not (tmp_path / name).exists()
+
+
+def test_nemo_metadata_keeps_one_entry_for_each_split(tmp_path):
+    write(MASKED[:1], tmp_path / "training.npy", 6)
+    write(MASKED[:1], tmp_path / "validation.npy", 6)
+    write([*MASKED, MASKED[1]], tmp_path / "training.npy", 6)
+    validation, training = json.loads((tmp_path / "6_metadata.jsonl").read_text())
+    assert (validation["file"], validation["packing_efficiency"]) == ("validation.npy", 50)
+    assert training == {
+        "dataset_max_seqlen": 3,
+        "max_samples_per_bin": 2,
+        "min_packed_seqlen": 2,
+        "pack_size": 6,
+        "packing_factor": 1.5,
+        "packing_efficiency": 58.33,
+        "file": "training.npy",
+    }
+
+
+def test_the_megatron_index(tmp_path):
+    write([{"input_ids": ids} for ids in ([1, 2, 3], [70_000], [5, 6])], tmp_path / "a.bin", 4)
+    assert (tmp_path / "a.bin").read_bytes() == struct.pack("<6i", 1, 2, 3, 70_000, 5, 6)
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, 3, 3)
+    lengths, pointers, documents = (
+        struct.pack("<3i", 3, 1, 2),
+        struct.pack("<3q", 0, 12, 16),
+        struct.pack("<3q", 0, 2, 3),
+    )
+    assert (tmp_path / "a.idx").read_bytes() == header + lengths + pointers + documents
+
+
+def write_groups(path, layout, groups):
+    format = format_of(path.name)
+    with closing(open_writer(format, path, layout)) as writer:
+        for group in groups:
+            writer.write(Bins.join(group))
+        writer.finish()
+    return [file.read_bytes() for file in files_of(format, path)]
+
+
+def bin_of_ids(*ids):
+    lengths = np.array([len(ids)], np.int32)
+    return Bin(np.array(ids, np.int32), lengths, lengths, None, None)
+
+
+@pytest.mark.parametrize(("vocab_size", "code", "kind"), [(65_499, 8, "H"), (65_500, 4, "i"), (None, 4, "i")])
+def test_megatron_takes_two_bytes_for_a_small_vocabulary(tmp_path, vocab_size, code, kind):
+    tokens, index = write_groups(tmp_path / "a.bin", Layout(4, vocab_size=vocab_size), [[bin_of_ids(0, 65_498)]])
+    assert (tokens, index[17]) == (struct.pack(f"<2{kind}", 0, 65_498), code)
+    assert [each.input_ids.tolist() for each in stream.BinReader(tmp_path / "a")] == [[0, 65_498]]
+
+
+def test_megatron_never_wraps_an_id(tmp_path):
+    with pytest.raises(stream.DataError, match="65536"):
+        write_groups(tmp_path / "a.bin", Layout(4, vocab_size=257), [[bin_of_ids(1, 65_536)]])
+
+
+@pytest.mark.parametrize("options", [{}, {"pad": True}, {"align": 2}, {"sources": True}])
+def test_megatron_refuses_what_it_cannot_hold(tmp_path, options):
+    with pytest.raises(stream.SettingsError, match="megatron format"):
+        write(random_records(3, masked=not options), tmp_path / "a.bin", **options)
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_an_empty_output_is_a_valid_one(tmp_path, name):
+    reader = stream.BinReader(write([], tmp_path / name))
+    assert (len(reader), list(reader)) == (0, [])
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_bytes_do_not_depend_on_how_bins_are_grouped(tmp_path, name):
+    """There are enough bins for several row groups, pickle frames and compression blocks."""
+    layout = Layout(32, masked=name != "a.bin", shift=int(name in SHIFTED))
+    bins = list(stream.pack(random_records(4000, layout.masked), pack_size=32))
+    assert len(bins) > 1000
+    cuts = [0, 1, 2, *sorted(random.Random(0).sample(range(3, len(bins)), 40)), len(bins)]
+    groups = [bins[start:end] for start, end in pairwise(cuts)]
+    assert write_groups(tmp_path / name, layout, groups) == write_groups(tmp_path / name, layout, [bins])
+
+
+_BOUNDARIES = sorted({max(0, edge + step) for edge in [10**n for n in range(10)] for step in (-1, 0, 1)})
+_TABLE_EDGES = [2**n + step for n in (10, 11, 16, 20) for step in (-101, -100, -1, 0, 1)]
+_NUMBERS = st.sampled_from([-100, *_BOUNDARIES, *_TABLE_EDGES, 2**31 - 1]) | st.integers(0, 3000)
+
+
+def check_text(encoder, rows):
+    values = np.array([number for row in rows for number in row], np.int32)
+    texts = encoder.encode(values, np.cumsum([0, *map(len, rows)]))
+    assert [bytes(text).decode() for text in texts] == [",".join(map(str, row)) for row in rows]
+
+
+def test_integer_text_at_each_boundary_as_the_table_grows():
+    encoder = IntLists()
+    for number in sorted([-100, *_BOUNDARIES, *_TABLE_EDGES, 2**31 - 1]):
+        check_text(encoder, [[number], [-100, number, 0]])
+    check_text(encoder, [range(2**20)])
+
+
+@given(st.lists(st.lists(_NUMBERS, min_size=1, max_size=5), min_size=1, max_size=3))
+def test_integer_text(rows):
+    check_text(IntLists(), rows)
+
+
+def test_the_npy_reader_takes_what_numpy_saves_but_runs_nothing(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    path, row = tmp_path / "a.npy", {"input_ids": [1, 2], "loss_mask": [True, False], "seq_start_id": [0]}
+    np.save(path, np.array([row]))
+    assert [each.labels.tolist() for each in stream.BinReader(path)] == [[-100, 2]]
+    np.save(path, np.array([row, MakesAFolder()]))
+    with pytest.raises(stream.DataError, match="mkdir"):
+        list(stream.BinReader(path))
+    assert not (tmp_path / "ran").exists()
+    np.load(path, allow_pickle=True)
+    assert (tmp_path / "ran").exists()
