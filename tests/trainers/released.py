@@ -1,0 +1,76 @@
+"""Loads the readers of NeMo, Megatron-Bridge and Megatron-core from their released wheels, on a CPU.
+
+The wheels are unpacked side by side in the folder that STREAMPACK_TRAINER_SOURCES names. Their packages' initializers
+import a GPU stack, so those are skipped. The modules in _RUN run unchanged, and any other is a mock.
+"""
+
+import importlib
+import importlib.abc
+import importlib.util
+import os
+import sys
+from functools import cache
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from unittest.mock import MagicMock
+
+_RUN = {
+    "nemo.utils.sequence_packing_utils",
+    "nemo.collections.llm.gpt.data.core",
+    "megatron.core.msc_utils",
+    "megatron.core.datasets.indexed_dataset",
+    "megatron.core.datasets.object_storage_utils",
+    "megatron.bridge.data.datasets.gpt_sft",
+    "megatron.bridge.data.packing.config",
+    "megatron.bridge.data.packing.gpt_sft",
+    "megatron.bridge.data.packing.parquet",
+    "megatron.bridge.data.packing.paths",
+    "megatron.bridge.utils.safe_pickle",
+}
+
+
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, sources):
+        self._sources = sources
+
+    def find_spec(self, name, path, target=None):
+        if name in _RUN:
+            return importlib.util.spec_from_file_location(name, self._sources / f"{name.replace('.', '/')}.py")
+        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in ("nemo", "megatron") else None
+
+    def exec_module(self, module):
+        mock = MagicMock(name=module.__name__)
+        mock.Dataset = object  # NeMo's datasets derive from it, and a mock base would make them mocks.
+        module.__getattr__ = lambda name: getattr(mock, name)
+
+
+@cache
+def _install():
+    sources = Path(os.environ.get("STREAMPACK_TRAINER_SOURCES", ""))
+    if not (sources / "nemo" / "utils").is_dir():
+        raise RuntimeError("STREAMPACK_TRAINER_SOURCES must name the unpacked wheels; scripts/test --trainers sets it")
+    sys.meta_path.insert(0, _Importer(sources))
+
+
+def _load(name):
+    assert name in _RUN
+    _install()
+    return importlib.import_module(name)
+
+
+def nemo_packing_utils():
+    """NeMo's `sequence_packing_utils`. It needs NumPy and tqdm alone."""
+    return _load("nemo.utils.sequence_packing_utils")
+
+
+def nemo_datasets():
+    return _load("nemo.collections.llm.gpt.data.core")
+
+
+def bridge_packing(module):
+    """A module of `megatron.bridge.data.packing`."""
+    return _load(f"megatron.bridge.data.packing.{module}")
+
+
+def megatron_indexed_dataset():
+    return _load("megatron.core.datasets.indexed_dataset")

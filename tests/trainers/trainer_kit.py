@@ -1,0 +1,69 @@
+"""Seeded records, a way to pack them, and a tiny model. What is expected always comes from the records."""
+
+import asyncio
+import random
+
+import torch
+import transformers
+
+import stream
+
+VOCABULARY = 300
+EOS = 256  # That of the `bytes` tokenizer.
+PACK_SIZE = 64
+PADDINGS = [{}, {"align": 8}, {"pad": True}, {"align": 8, "pad": True}]
+
+
+def make_records(count=40, *, masked=True):
+    """Each begins with its own number and ends with a trained EOS. A mask goes on and off at random in between."""
+    draw, records = random.Random(0), []
+    for number in range(count):
+        ids = [number, *draw.choices(range(EOS), k=draw.randint(0, 30)), EOS]
+        mask = [*draw.choices([0, 1], k=len(ids) - 1), 1]
+        records.append({"input_ids": ids, "loss_mask": mask} if masked else {"input_ids": ids})
+    return records
+
+
+def mask_of(record):
+    return record.get("loss_mask", [1] * len(record["input_ids"]))
+
+
+def labels_of(record):
+    return [token if trained else -100 for token, trained in zip(record["input_ids"], mask_of(record), strict=True)]
+
+
+def pack_file(records, path, **options):
+    asyncio.run(stream.pack_to_file(records, path, **{"pack_size": PACK_SIZE, "pad_id": EOS} | options))
+    return str(path)
+
+
+def pack_folder(records, folder, shards=1, **options):
+    options = {"pack_size": PACK_SIZE, "pad_id": EOS, "part_bins": 3} | options
+    for shard in range(shards):
+        asyncio.run(stream.pack_to_folder(records, folder, shard=(shard, shards), **options))
+    return str(folder)
+
+
+def tiny_model(attention="sdpa"):
+    """Its weights are large, so that a token's loss depends plainly on what the token can see."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # At this size more threads only wait for one another.
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.5,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def summed_loss(model, batches):
+    with torch.no_grad():
+        return sum(model(**{"use_cache": False} | batch, num_items_in_batch=1).loss.item() for batch in batches)
+
+
+def unpacked_loss(model, records):
+    singles = [{"input_ids": [each["input_ids"]], "labels": [labels_of(each)]} for each in records]
+    return summed_loss(model, [{name: torch.tensor(row) for name, row in each.items()} for each in singles])
