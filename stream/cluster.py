@@ -4,9 +4,11 @@ import datetime
 import gc
 import logging
 import os
+import re
 import secrets
 import signal
 import site
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -31,6 +33,7 @@ from stream.stats import Stats
 log = logging.getLogger("stream")
 
 _RETRIES = 10
+_CONNECT_SECONDS = 20
 _REPORT_SECONDS = 0.25
 # Ray reads these when it is imported. Under `uv run` it would otherwise upload the working folder, data and all.
 _ANY_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
@@ -147,6 +150,9 @@ def _connected(address: str) -> Iterator[tuple[Any, dict[str, str]]]:
             options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
         stack.callback(ray.shutdown)
         try:
+            # Ray itself would try a wrong address for minutes, with a warning each time.
+            if head := re.fullmatch(r"([\w.-]+):(\d+)", address):
+                socket.create_connection((head[1], int(head[2])), _CONNECT_SECONDS).close()
             ray.init(address, **options)
         except Exception as error:
             raise SettingsError(f"--ray {address}: cannot use this Ray: {_first_line(error)}") from error

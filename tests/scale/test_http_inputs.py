@@ -1,0 +1,184 @@
+"""HTTP inputs, against a server on loopback that drops connections."""
+
+import gzip
+import re
+import threading
+import time
+import zlib
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from scale_kit import FLAGS, command, free_port, lines, parquet, read, texts, texts_in
+
+import stream
+from stream.reading import remote
+
+pytest.importorskip("aiohttp")
+
+TEXTS = texts(3000)
+BODY = lines(TEXTS)
+# Cut here, the body is still good JSONL, so only its length can show the loss.
+LINE_END = len(lines(TEXTS[:1000]))
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        site, body = self.server, self.server.body
+        first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"]).groups()
+        is_listing = not site.requests
+        site.requests.append((self.path, int(first)))
+        fault = None if is_listing else next(site.faults, None)
+        self.close_connection = True
+        if isinstance(fault, str) or site.status:
+            self.send_error(int(fault or site.status))
+            return
+        if isinstance(fault, bytes):
+            body, fault = fault, None
+        headers = {"ETag": f'"{zlib.crc32(body)}"'} if site.has_etag else {}
+        status = 200
+        if site.has_ranges:
+            size, body = len(body), body[int(first) : int(last) + 1 if last else None]
+            status, span = (206, f"{first}-{int(first) + len(body) - 1}") if body else (416, "*")
+            headers["Content-Range"] = f"bytes {span}/{size}"
+        headers |= {"length": {"Content-Length": len(body)}, "chunked": {"Transfer-Encoding": "chunked"}, None: {}}[
+            site.framing
+        ]
+        self.send_response(status)
+        for name, value in (headers | {"Connection": "close"}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if isinstance(fault, threading.Event):
+            fault.wait(60)
+            fault = None
+        sent = body[:fault]
+        if site.framing == "chunked":
+            sent = b"%x\r\n%b\r\n" % (len(sent), sent) + (b"0\r\n\r\n" if fault is None else b"")
+        with suppress(ConnectionError):
+            self.wfile.write(sent)
+            if fault:  # A client may discard what it has not yet taken from a connection that has failed.
+                time.sleep(0.2)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def site(monkeypatch):
+    """Each request after the first meets the next of `faults`: a cut, a status, another body, or an event to await."""
+    monkeypatch.setattr(remote, "_PAUSES", (0.05,) * 3)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}/data"
+        server.body, server.faults, server.requests, server.status = BODY, iter(()), [], None
+        server.has_ranges, server.has_etag, server.framing = True, True, "length"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("framing", ["length", None])
+def test_a_drop_is_resumed_from_its_offset(site, framing):
+    site.framing, site.faults = framing, iter([LINE_END, "503", 7])
+    assert read(site.url) == TEXTS
+    offsets = [offset for _, offset in site.requests]
+    assert offsets == sorted(offsets) and len(offsets) == 5 and offsets[-1] > 0
+
+
+@pytest.mark.parametrize("framing", ["length", "chunked"])
+def test_without_ranges_what_was_read_is_passed_over(site, framing):
+    site.has_ranges, site.framing, site.faults = False, framing, iter([LINE_END, 100, LINE_END + 50])
+    assert read(site.url) == TEXTS
+    assert len(site.requests) == 5
+
+
+def test_drops_between_which_there_is_progress_are_not_counted_together(site):
+    site.body = gzip.compress(BODY)
+    site.faults = iter([len(site.body) // 8] * 6)
+    assert read(site.url) == TEXTS
+
+
+@pytest.mark.parametrize("framing", ["length", "chunked"])
+def test_endless_drops_are_an_error(site, framing):
+    site.has_ranges, site.framing, site.faults = False, framing, iter([LINE_END] * 20)
+    with pytest.raises(stream.DataError, match="4 times in a row"):
+        read(site.url)
+
+
+def test_a_file_replaced_between_attempts_is_an_error(site):
+    site.faults = iter([LINE_END, BODY.replace(b"a2", b"b2")])
+    with pytest.raises(stream.DataError, match="replaced while being read"):
+        read(site.url)
+
+
+def test_a_file_without_a_version_is_read_but_not_resumed(site):
+    site.has_etag, site.faults = False, iter([LINE_END])
+    with pytest.raises(stream.DataError, match="no ETag or date"):
+        read(site.url)
+    assert read(site.url) == TEXTS
+
+
+def test_a_body_that_only_a_close_would_end_is_refused(site):
+    site.has_ranges, site.framing = False, None
+    with pytest.raises(stream.DataError, match="gives no length"):
+        read(site.url)
+
+
+def test_an_empty_file_has_no_records(site):
+    site.body = b""
+    assert read(site.url) == []
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_parquet_is_recognised_after_a_wait_and_read_through_a_drop(site, has_ranges):
+    pytest.importorskip("pyarrow")
+    site.body, site.has_ranges, site.faults = parquet(TEXTS), has_ranges, iter(["503", None, 1000])
+    assert read(site.url) == TEXTS
+
+
+def test_a_lost_connection_is_not_called_damage_to_a_parquet_file(site):
+    pytest.importorskip("pyarrow")
+    site.body, site.faults = parquet(TEXTS), iter([None, *["503"] * 20])
+    with pytest.raises(stream.DataError, match="503") as caught:
+        read(site.url)
+    assert "corrupt" not in str(caught.value)
+
+
+def test_a_silent_server_leaves_the_reader_free_to_stop(site):
+    speak = threading.Event()
+    site.faults = iter([speak])
+    with closing(remote.remote_chunks(*remote.list_remote(site.url))) as chunks:
+        assert [next(chunks) for _ in range(3)] == [b""] * 3
+        speak.set()
+        assert b"".join(chunks) == BODY
+
+
+def test_a_signature_is_sent_as_given_and_shown_nowhere(site, tmp_path):
+    query = "?sig=SECRET%2Fa%3D&x=[*]"
+    url = site.url.replace("//", "//me:SECRET@") + query
+    site.faults = iter([LINE_END])
+    done = command("pack", url, *FLAGS, "--sources", "--out-dir", tmp_path)
+    assert done.returncode == 0 and "trying again" in done.stderr, done.stderr
+    assert {path for path, _ in site.requests} == {"/data" + query}
+    assert sorted(texts_in(stream.BinReader(tmp_path))) == sorted(TEXTS)
+    assert next(iter(stream.BinReader(tmp_path))).sources[0].file == site.url
+    assert "SECRET" not in done.stderr + (tmp_path / "manifest.json").read_text()
+    # Signatures expire, so a rerun may bring another.
+    assert "already finished" in command("pack", site.url + "?sig=2", *FLAGS, "--sources", "--out-dir", tmp_path).stderr
+
+
+def test_failures_name_the_url_without_its_query(site):
+    site.status = 403
+    failures = [
+        (site.url, {}, "403"),
+        (site.url, {"follow": True}, "local files"),
+        (f"http://127.0.0.1:{free_port()}/data", {}, "cannot list it"),
+        ("http://127.0.0.1:port/data", {}, "cannot list it"),
+    ]
+    for url, options, cause in failures:
+        with pytest.raises(stream.StreamError, match=cause) as caught:
+            read(url + "?sig=SECRET", **options)
+        assert "SECRET" not in str(caught.value)
+    assert len(site.requests) == 1
