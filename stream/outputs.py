@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stream.errors import DataError, SettingsError, Stopped, import_extra, io_errors
+from stream.folder.store import open_store
 from stream.formats import PART_SUFFIXES, Writer, files_of, format_of, open_writer
 from stream.formats.counts import Counts
 from stream.packing.layout import Layout
@@ -91,6 +92,9 @@ class FileOutput:
             if target.is_dir() and not self._is_remote:
                 raise SettingsError(f"-o {self._name} is a folder; use --out-dir")
             if self._is_remote:
+                from stream.folder.remote_store import require_writable
+
+                require_writable(self._name)
                 self._scratch = Path(tempfile.mkdtemp())
             elif target.is_file() or not target.exists():  # Anything else is a device or pipe, written in place.
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -113,7 +117,7 @@ class FileOutput:
             return
         with io_errors(self._name, "write it"):
             moves = dict(zip(self._writer.files, self._targets, strict=True))
-            if self._format == "nemo":
+            if self._layout.shift:
                 metadata = self._targets[0].with_name(f"{self._layout.pack_size}_metadata.jsonl")
                 (self._scratch / metadata.name).write_text(json.dumps(self._nemo_entries(metadata)))
                 moves = {self._scratch / metadata.name: metadata} | moves
@@ -130,9 +134,10 @@ class FileOutput:
     def _nemo_entries(self, metadata: Path) -> list[Any]:
         """NeMo keeps one metadata file for all splits, so the entries of the others stay."""
         name, others = self._targets[0].name, []
-        if not self._is_remote and metadata.exists():
+        folder = self._name.rpartition("/")[0] if self._is_remote else metadata.parent
+        if (stored := open_store(folder).read(metadata.name)) is not None:
             try:
-                others = [entry for entry in json.loads(metadata.read_bytes()) if entry.get("file") != name]
+                others = [entry for entry in json.loads(stored) if entry.get("file") != name]
             except (ValueError, TypeError, AttributeError):
                 raise DataError("this is not NeMo's metadata; move it away", str(metadata)) from None
         return [*others, self._writer.counts.nemo_metadata(name, self._layout.pack_size)]

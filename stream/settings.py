@@ -91,7 +91,7 @@ def _function(value: Any) -> Any:
 class Settings:
     """The options of a run, checked. Each keyword is a flag of `streampack pack`, in snake case."""
 
-    pack_size: int = option(dataclasses.MISSING, "Tokens in a bin.", "N", least=1)
+    pack_size: int = option(dataclasses.MISSING, "Tokens in a bin.", "N", least=1, most=2**62)
     tokenizer: Any = option(
         None, "A hub id, model folder, tokenizer.json, or 'bytes'.", "NAME", convert=_tokenizer, pinned=False
     )

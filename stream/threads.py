@@ -1,6 +1,8 @@
 """The threads that let stages overlap. Nothing here owns a cancel scope, so `break` cannot corrupt one."""
 
 import atexit
+import os
+import sys
 import threading
 import time
 import weakref
@@ -12,6 +14,11 @@ Item = TypeVar("Item")
 
 # No wait is longer than this, which bounds how late a stop or a deadline is noticed.
 TICK = 0.05
+
+# The engines that were loaded before this process was forked. A fork copies a thread pool without its threads, and
+# work sent to such a pool never returns.
+forked_engines: set[str] = set()
+os.register_at_fork(after_in_child=lambda: forked_engines.update(sys.modules.keys() & {"fastokens", "tokenizers"}))
 
 
 class Channel(Generic[Item]):

@@ -1,9 +1,7 @@
 """Bins for a PyTorch `DataLoader`: a dataset over a packed output, one over a live source, and their collator."""
 
 import copy
-import logging
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,11 +15,6 @@ from stream.settings import PathLike, Settings
 __all__ = ["LiveDataset", "PackedDataset", "collate"]
 
 torch: Any = import_extra("torch", "torch")
-log = logging.getLogger("stream")
-
-# Not empty in a process forked from one that had loaded fastokens. Loading it after the fork does no harm.
-_inherited: set[str] = set()
-os.register_at_fork(after_in_child=lambda: _inherited.update(sys.modules.keys() & {"fastokens"}))
 
 
 class PackedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
@@ -72,7 +65,6 @@ class LiveDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         if worker := torch.utils.data.get_worker_info():
             self._require_rereadable()
             shard, shards = shard * worker.num_workers + worker.id, shards * worker.num_workers
-            options = _fork_safe(options)
         if shards > 1 and options.get("rejects") is not None:
             raise SettingsError("several workers or ranks would overwrite one another's rejects file")
         with pack(self._source, **options | {"shard": (shard, shards)}) as run:
@@ -85,20 +77,6 @@ class LiveDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 raise SettingsError(
                     "workers can share files or a list, but no pipe or other iterable; use num_workers=0"
                 )
-
-
-def _fork_safe(options: dict[str, Any]) -> dict[str, Any]:
-    """A fork copies an engine's thread pool without its threads, and work sent to that pool never returns."""
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    engine = options.get("engine", "auto")
-    if not _inherited or engine == "tokenizers" or options.get("tokenizer") in (None, "bytes"):
-        return options
-    # fastokens has no such switch.
-    problem = "fastokens was loaded before the fork, and could hang; multiprocessing_context='spawn' avoids it"
-    if engine == "fastokens":
-        raise SettingsError(problem)
-    log.warning("using the slower tokenizers engine: %s", problem)
-    return options | {"engine": "tokenizers"}
 
 
 def _place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -27,7 +27,10 @@ def refuse_foreign(store: Store, location: str, names: Names, reports: list[str]
     counts |= {other.shards for name in visible if (other := Names.of_manifest(name))}
     if other_counts := counts - {names.shards}:
         raise ResumeError(f"{location}: the settings changed: --shard divided this folder into {min(other_counts)}")
-    if names.manifest in visible or "checkpoint.json" in store.sizes(names.private):
+    if "checkpoint.json" in store.sizes(names.private):
+        return
+    if (stored := store.read(names.manifest)) is not None:
+        load(stored, Manifest, f"{location}/{names.manifest}")
         return
     allowed = {"lost+found"} | {
         Path(path).name for path in reports if os.path.realpath(Path(path).parent) == os.path.realpath(location)
@@ -116,7 +119,7 @@ class Committer:
             for file in part.files:
                 store.reveal(file.name)
         self._revealed = len(manifest.parts)
-        if manifest.settings["format"] == "nemo" and manifest.parts:
+        if manifest.layout.shift and manifest.parts:
             size = manifest.layout.pack_size
             entries = [part.nemo_metadata(part.files[0].name, size) for part in manifest.parts]
             store.replace(f"{size}_metadata{names.tag}.jsonl", json.dumps(entries).encode())

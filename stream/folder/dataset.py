@@ -69,9 +69,8 @@ class Folder:
         if not manifests:
             raise DataError("no manifest.json here, so this is not a folder that streampack wrote", location)
         (first, reference), *_ = manifests.items()
-        problems = [
-            f"shard {n}/{first.shards} is missing" for n in range(first.shards) if (n, first.shards) not in manifests
-        ]
+        missing = [str(shard) for shard in range(first.shards) if (shard, first.shards) not in manifests]
+        problems = [f"of {first.shards} shards, these are missing: {', '.join(missing)}"] if missing else []
         for names, manifest in manifests.items():
             who = f"shard {names.shard}/{names.shards}" if names.shards > 1 else "the run"
             if not manifest.complete:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 import zstandard
@@ -53,22 +53,26 @@ class RowEncoder:
         return b"".join(pieces)
 
 
+def _compressing(file: IO[bytes], suffix: str) -> Any:
+    """Token ids compress little better at higher levels, and much more slowly."""
+    match suffix:
+        case ".zst" | ".zstd":
+            return zstandard.ZstdCompressor(level=1, write_checksum=True).stream_writer(file, closefd=False)
+        case ".gz":
+            return gzip.GzipFile("", "wb", 1, file, mtime=0)
+        case ".bz2":
+            return bz2.BZ2File(file, "wb")
+        case ".xz":
+            return lzma.LZMAFile(file, "wb", preset=1)
+    return file
+
+
 class Writer:
     def __init__(self, path: Path, layout: Layout) -> None:
         self._encoder = RowEncoder(layout)
         self._files = ExitStack()
-        self._sink: Any = self._files.enter_context(path.open("wb"))
-        # Token ids compress little better at higher levels, and much more slowly.
-        match path.suffix.lower():
-            case ".zst" | ".zstd":
-                compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
-                self._sink = self._files.enter_context(compressor.stream_writer(self._sink, closefd=False))
-            case ".gz":
-                self._sink = self._files.enter_context(gzip.GzipFile("", "wb", 1, self._sink, mtime=0))
-            case ".bz2":
-                self._sink = self._files.enter_context(bz2.BZ2File(self._sink, "wb"))
-            case ".xz":
-                self._sink = self._files.enter_context(lzma.LZMAFile(self._sink, "wb", preset=1))
+        file = self._files.enter_context(path.open("wb"))
+        self._sink = self._files.enter_context(_compressing(file, path.suffix.lower()))
 
     def write(self, bins: Bins) -> None:
         self._sink.write(self._encoder.encode(bins))

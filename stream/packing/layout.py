@@ -3,7 +3,7 @@
 import msgspec
 
 from stream.errors import SettingsError
-from stream.settings import Settings
+from stream.settings import LARGEST_ID, Settings
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -23,6 +23,8 @@ class Layout(msgspec.Struct, frozen=True):
         """The part of the layout that does not depend on the tokenizer or the data."""
         shift = int(settings.format in ("nemo", "bridge"))
         layout = cls(settings.pack_size, settings.align, settings.pad, shift, settings.sources, settings.pad_id or 0)
+        if settings.pack_size >= LARGEST_ID:
+            raise SettingsError(f"--pack-size must be below {LARGEST_ID}, since offsets have 32 bits")
         if settings.format == "megatron" and (layout.pads or layout.sources):
             raise SettingsError("the megatron format holds only tokens, so --pad, --align and --sources cannot be used")
         if shift and layout.longest < 3:

@@ -106,8 +106,9 @@ class Packer:
 
     def finish(self) -> None:
         stats = self.stats
-        # One shard's few records may all be dropped with good reason, unless it could not make out any.
-        if stats.records_read and not stats.records_packed and (self._settings.share[1] == 1 or not stats.shape):
+        # A shard's few records may all be dropped with good reason, but not all for the lack of a field.
+        is_wrong = self._settings.share[1] == 1 or stats.records_dropped.keys() == {"missing-field"}
+        if stats.records_read and not stats.records_packed and is_wrong:
             raise nothing_packed(stats, self._first_reject)
         self._flush()
 

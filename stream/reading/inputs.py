@@ -7,6 +7,7 @@ import re
 import stat
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from stream.errors import DataError, SettingsError, io_errors, printable
@@ -67,7 +68,7 @@ def list_inputs(source: Any, *, follow: bool = False) -> list[Input]:
     inputs = []
     for pattern in patterns:
         if is_url(pattern) and follow:
-            raise SettingsError(f"--follow works on local files, not on {pattern}")
+            raise SettingsError("--follow works on local files, not on URLs")
         with io_errors(pattern, "list it"):
             found = _expand(pattern, follow)
         if not found and not follow:
@@ -141,6 +142,9 @@ def _local_input(name: str) -> Input:
 def refuse_overwriting(inputs: list[Input], outputs: Iterable[Any]) -> None:
     """Refuse an output file that is an input under any name, or an output folder that holds one."""
     for output in outputs:
+        for each in inputs:  # An output URL may come as a Path, which has lost a slash.
+            if output and is_url(each.name) and f"{PurePath(each.name)}/".startswith(f"{PurePath(output)}/"):
+                raise DataError("this input would be overwritten by the output; choose another", each.name)
         if output is None or not (os.path.isfile(output) or os.path.isdir(output)):
             continue
         target, inside = os.stat(output), os.path.realpath(output) + os.sep

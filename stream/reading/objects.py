@@ -77,6 +77,8 @@ def _start_async(items: AsyncIterable[Any], limit: int, channel: Channel[Raw], l
     import anyio
     import anyio.from_thread
 
+    loop_ended = RuntimeError("the event loop that the source ran on has ended")
+
     async def draw(group: Any) -> None:
         iterator = aiter(items)
         try:
@@ -100,15 +102,19 @@ def _start_async(items: AsyncIterable[Any], limit: int, channel: Channel[Raw], l
         group.cancel_scope.cancel()
 
     async def draw_until_closed() -> None:
-        async with anyio.create_task_group() as group:
-            group.start_soon(draw, group)
-            await until(lambda: channel.closed)
-            group.cancel_scope.cancel()
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(draw, group)
+                await until(lambda: channel.closed)
+                group.cancel_scope.cancel()
+        except anyio.get_cancelled_exc_class():
+            # Only the end of the loop cancels this task, and asyncio would log that as an unhandled error.
+            channel.finish(loop_ended)
 
     def run() -> None:
         try:
             anyio.from_thread.run(draw_until_closed, token=loop_token)
-        except BaseException as error:
-            channel.finish(RuntimeError(f"the event loop of the source has ended: {error!r}"))
+        except BaseException:
+            channel.finish(loop_ended)
 
     return start_thread("source", run, channel.close)

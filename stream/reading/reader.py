@@ -189,9 +189,9 @@ class Reader:
                 chunks = followed_chunks(each.name) if follow else local_chunks(each.name)
             stack.enter_context(closing(chunks))
             first = next(chunks, None)
-            while follow and first == b"":
+            while first == b"" and each.size is not None:
                 yield Frames([], [])
-                first = next(chunks)
+                first = next(chunks, None)
             if first is not None and first.startswith(parquet.MAGIC) and each.size is not None:
                 chunks.close()
                 while follow and not _ends_with(each.name, parquet.MAGIC):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 from array import array
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,7 @@ import tokenizers
 
 from stream.errors import SettingsError
 from stream.records import ID_BYTES
+from stream.threads import forked_engines
 from stream.tokenizing.definition import Definition
 
 log = logging.getLogger("stream")
@@ -83,11 +85,21 @@ class FastokensEngine:
 def load_engines(definition: Definition, choice: str) -> tuple[TokenizersEngine, Engine]:
     """The reference engine, and the one to encode with: `fastokens` only if it passes the probe."""
     text = definition.to_json()
-    if choice == "tokenizers" or (choice == "auto" and not _suits_fastokens(definition)):
+    if choice == "auto" and not _suits_fastokens(definition):
+        choice = "tokenizers"
+    if "tokenizers" in forked_engines:
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if "fastokens" in forked_engines and choice != "tokenizers":
+        problem = "fastokens was loaded before this process was forked, and could hang; the 'spawn' method avoids it"
+        if choice == "fastokens":
+            raise SettingsError(problem)
+        log.warning("using the slower tokenizers engine: %s", problem)
+        choice = "tokenizers"
+    if choice == "tokenizers":
         reference = TokenizersEngine(text)
         return reference, reference
     with ThreadPoolExecutor(1, "streampack-load") as pool:
-        loading: Future[Engine] = pool.submit(FastokensEngine, text)
+        loading: Future[Engine] = pool.submit(FastokensEngine, definition.for_fastokens().to_json())
         reference = TokenizersEngine(text)
     try:
         _probe(loading.result(), reference, definition)

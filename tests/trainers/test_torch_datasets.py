@@ -168,14 +168,11 @@ def test_workers_tokenize_after_the_parent_has(tmp_path, monkeypatch, engine):
         (iter(RECORDS), {}, "num_workers=0"),
         ("-", {}, "num_workers=0"),
         (RECORDS, {"rejects": os.devnull}, "rejects"),
-        (RECORDS, {"tokenizer": "model", "engine": "fastokens"}, "spawn"),
     ],
 )
 def test_workers_refuse_what_they_cannot_share(monkeypatch, source, options, complaint):
     """No real workers here: a DataLoader that has raised is slow to shut them down."""
     monkeypatch.setattr(torch.utils.data, "get_worker_info", lambda: SimpleNamespace(id=0, num_workers=2))
-    monkeypatch.setattr("stream.torch._inherited", {"fastokens"})
-    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     with pytest.raises(stream.SettingsError, match=complaint):
         list(LiveDataset(source, pack_size=PACK_SIZE, **options))
 

@@ -1,0 +1,48 @@
+"""Compiles the bin manager's core into the wheel with mypyc, from the same Python source.
+
+The build happens in a temporary copy and editable installs skip it, so no compiled module can shadow edited source.
+Without a C compiler the wheel is plain Python.
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+COMPILED = ["stream/packing/tree.py", "stream/packing/open_bins.py", "stream/packing/placer.py"]
+SETUP = f"""
+from mypyc.build import mypycify
+from setuptools import setup
+
+modules = mypycify(["--ignore-missing-imports", *{COMPILED}], debug_level="0", group_name="stream.packing.core")
+setup(name="core", packages=[], ext_modules=modules, script_args=["--quiet", "build_ext", "--inplace"])
+"""
+
+
+class CompileCore(BuildHookInterface):  # type: ignore[misc]
+    scratch: Path | None = None
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if version == "editable":
+            return
+        self.scratch = Path(tempfile.mkdtemp())
+        (self.scratch / "stream/packing").mkdir(parents=True)
+        for name in ("stream/__init__.py", "stream/packing/__init__.py"):
+            (self.scratch / name).touch()
+        for name in COMPILED:
+            shutil.copy(Path(self.root, name), self.scratch / name)
+        built = subprocess.run([sys.executable, "-c", SETUP], cwd=self.scratch, capture_output=True, text=True)
+        if built.returncode:
+            self.app.display_warning(f"Not compiling the bin manager:\n{built.stdout}{built.stderr}")
+            return
+        for module in (self.scratch / "stream").rglob("*.so"):
+            build_data["force_include"][str(module)] = str(module.relative_to(self.scratch))
+        build_data.update(pure_python=False, infer_tag=True)
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        if self.scratch is not None:
+            shutil.rmtree(self.scratch)

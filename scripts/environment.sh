@@ -1,0 +1,32 @@
+# Sourced by the other scripts. Leaves them in the checkout's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# environment NAME PIP_ARGUMENTS...: installs into .venvs/NAME, which it creates if need be, and sets $bin.
+environment() {
+    bin=$PWD/.venvs/$1/bin
+    if [ ! -x "$bin/pip" ]; then
+        local python
+        for python in "${PYTHON:-python3}" python3.13 python3.12 python3.11 ""; do
+            [ -n "$python" ] || { echo "Python 3.11 or newer is needed; set PYTHON to one." >&2; exit 1; }
+            "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
+        done
+        "$python" -m venv --clear ".venvs/$1"
+    fi
+    shift
+    echo "== installing $*" >&2
+    "$bin/pip" install --quiet --disable-pip-version-check "$@" >&2
+}
+
+# Unpacks the released wheels whose readers the tests load. Installing them would bring in their GPU stacks.
+trainer_sources() {
+    export STREAMPACK_TRAINER_SOURCES=$PWD/.venvs/trainer-sources
+    [ -d "$STREAMPACK_TRAINER_SOURCES" ] && return
+    local wheels
+    wheels=$(mktemp -d "$PWD/.venvs/wheels.XXXXXX")
+    "$bin/pip" download --quiet --disable-pip-version-check --no-deps --only-binary :all: --python-version 3.12 \
+        --platform manylinux_2_28_x86_64 --dest "$wheels" nemo-toolkit==2.7.3 megatron-core==0.21.0 megatron-bridge==0.8.0
+    for wheel in "$wheels"/*.whl; do "$bin/python" -m zipfile -e "$wheel" "$wheels/sources"; done
+    mv "$wheels/sources" "$STREAMPACK_TRAINER_SOURCES"
+    rm -r "$wheels"
+}

@@ -1,0 +1,273 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+import unicodedata
+
+import anyio
+import pytest
+import tokenizers
+from huggingface_hub import hf_hub_download
+from hypothesis import given
+from hypothesis import strategies as st
+from support import EOS, sequences, texts_of
+
+import stream
+from stream.parsing.normalizer import Normalizer
+from stream.tokenizing import engines
+from stream.tokenizing.finder import TokenFinder
+from stream.tokenizing.model_files import find_model_files
+from stream.tokenizing.tokenizer import Tokenizer
+
+GPT2 = "openai-community/gpt2"
+# The tokens that follow a text's own, and options.
+MODELS = {
+    GPT2: ([50256], {}),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ([2], {}),
+    "google-bert/bert-base-uncased": ([], {"eos": "[SEP]"}),
+    "FacebookAI/xlm-roberta-base": ([], {}),
+}
+TEXTS = [
+    "",
+    " \n",
+    "Plain words, don't they?  1234567",
+    "naïve Ａ ﬁ 日本語 한국어 👩‍👩‍👧 ΟΔΟΣ\r\n\ttabs",
+    "a<|endoftext|>b <|im_end|> [SEP] </s> <mask> c",
+    json.__doc__,
+    functools.lru_cache.__doc__,
+]
+
+
+def reference(definition, texts, parse_special=False):
+    loaded = tokenizers.Tokenizer.from_str(definition)
+    if engines.COMPILES:
+        options = {"encode_special_tokens": not parse_special, "truncation": None, "padding": None}
+        return [encoding.ids for encoding in loaded.compile().encode_batch(texts, **options)]
+    loaded.no_truncation()
+    loaded.no_padding()
+    loaded.encode_special_tokens = not parse_special
+    return [encoding.ids for encoding in loaded.encode_batch(texts)]
+
+
+def encoded(tokenizer, texts, **options):
+    records = [{"text": text} for text in texts]
+    return sequences(stream.pack(records, tokenizer=tokenizer, pack_size=1 << 20, strategy="sequential", **options))
+
+
+def added(id, content, **flags):
+    off = dict.fromkeys(("special", "single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": id, "content": content, **off, **flags}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Saves the built-in byte tokenizer with some parts replaced."""
+
+    def save(config=None, **parts):
+        definition = json.dumps(json.loads(find_model_files("bytes").definition) | parts)
+        (tmp_path / "tokenizer.json").write_text(definition)
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(config or {}))
+        return tmp_path, definition
+
+    return save
+
+
+@pytest.mark.parametrize("parse_special", [False, True])
+@pytest.mark.parametrize("model", MODELS)
+def test_ids_are_those_of_tokenizers(model, parse_special):
+    ending, options = MODELS[model]
+    with open(hf_hub_download(model, "tokenizer.json"), encoding="utf-8") as file:
+        expected = [ids + ending for ids in reference(file.read(), TEXTS, parse_special)]
+    assert encoded(model, TEXTS, parse_special=parse_special, **options) == expected
+
+
+@functools.cache
+def loaded(name, engine="auto"):
+    return Tokenizer(stream.Settings(pack_size=1, tokenizer=name, engine=engine))
+
+
+@given(st.lists(st.text(st.characters(max_codepoint=0x52F) | st.sampled_from(" \n'日😀"), max_size=60), max_size=30))
+def test_the_fast_engine_is_chosen_for_gpt2_and_is_exact(texts):
+    pytest.importorskip("fastokens")
+    tokenizer = loaded(GPT2)
+    assert tokenizer.engine.name == "fastokens"
+    assert list(map(bytes, tokenizer.encode(texts, False))) == tokenizer.reference.encode(texts, False)
+
+
+@given(st.lists(st.text(st.sampled_from(" \n\r\t\x85\xa0\u180e'sa1½٣.é\U00011de0"), max_size=12), max_size=30))
+def test_fusing_the_digit_split_changes_no_id(texts):
+    pytest.importorskip("fastokens")
+    tokenizer = loaded("HuggingFaceTB/SmolLM2-135M-Instruct", "fastokens")
+    if engines.COMPILES:  # The two lines have different Unicode tables.
+        texts = [text.replace("\U00011de0", "") for text in texts]
+    assert list(map(bytes, tokenizer.encode(texts, False))) == tokenizer.reference.encode(texts, False)
+
+
+def test_an_engine_that_fails_the_probe_is_never_used(monkeypatch):
+    monkeypatch.setattr(engines.FastokensEngine, "encode", lambda self, texts, special: [bytes(4) for _ in texts])
+    run = stream.pack([{"text": "a"}], tokenizer="bytes", pack_size=2)
+    assert (sequences(run), run.stats.engine) == ([[97, EOS]], "tokenizers")
+    with pytest.raises(stream.SettingsError, match="--engine fastokens cannot run"):
+        encoded("bytes", ["a"], engine="fastokens")
+
+
+def test_a_forked_child_does_not_use_its_parents_thread_pools():
+    script = """
+import os, stream
+def engine():
+    run = stream.pack([{"text": "word " * 999}] * 99, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct", pack_size=999)
+    list(run)
+    return run.stats.engine
+engine()
+if os.fork():
+    os.wait()
+else:
+    print(engine())
+"""
+    environment = os.environ | {"TOKENIZERS_PARALLELISM": "true"}
+    done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, timeout=60, env=environment)
+    assert done.stdout == b"tokenizers\n", done.stderr
+
+
+def test_special_text_stays_text_and_is_counted():
+    run = stream.pack([{"text": "<|endoftext|>"}, {"text": "<|end"}], tokenizer="bytes", pack_size=99)
+    assert sequences(run) == [[*b"<|endoftext|>", EOS], [*b"<|end", EOS]]
+    assert run.stats.records_with_special_text == 1
+
+
+def test_a_missing_or_unknown_eos_is_refused_with_candidates():
+    with pytest.raises(stream.SettingsError, match=r"names no EOS.*\[SEP\]"):
+        encoded("google-bert/bert-base-uncased", ["a"])
+    with pytest.raises(stream.SettingsError, match=r"'</s>' is not a token.*<\|endoftext\|>"):
+        encoded("bytes", [], eos="</s>")
+
+
+@pytest.mark.parametrize("engine", ["auto", "tokenizers"])
+def test_a_sentencepiece_bpe_gets_one_bos_and_one_eos(saved, engine):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "ab", "▁ab"]
+    bos, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+    folder, definition = saved(
+        {"eos_token": {"content": "</s>"}},
+        added_tokens=[added(id, pieces[id], special=True) for id in range(3)],
+        pre_tokenizer={"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
+        decoder=None,
+        post_processor={
+            "type": "TemplateProcessing",
+            "single": [bos, text],
+            "pair": [bos, text, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
+        },
+        model={
+            "type": "BPE",
+            "vocab": {piece: id for id, piece in enumerate(pieces)},
+            "merges": ["a b", "▁ ab"],
+            "byte_fallback": True,
+            "unk_token": "<unk>",
+        },
+    )
+    found = encoded(folder, ["ab ab", *TEXTS], engine=engine)
+    assert found[0] == [1, 263, 263, 2]
+    assert found[1:] == [[*ids, 2] for ids in reference(definition, TEXTS)]
+
+
+@pytest.mark.parametrize("engine", ["auto", "tokenizers"])
+def test_stored_truncation_padding_and_dropout_are_off(saved, engine):
+    model = json.loads(find_model_files("bytes").definition)["model"]
+    folder, _ = saved(
+        truncation={"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
+        padding={"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "x"},
+        added_tokens=[],
+        model=model | {"vocab": model["vocab"] | {"ab": 256}, "merges": ["a b"], "dropout": 0.99},
+    )
+    assert encoded(folder, ["abcdab"], no_eos=True, engine=engine) == [[256, 99, 100, 256]]
+
+
+def test_a_tokenizer_object_is_left_unchanged(saved):
+    _, definition = saved(truncation={"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0})
+    given = tokenizers.Tokenizer.from_str(definition)
+    before = given.to_str()
+    for each in [given, given.compile()] if engines.COMPILES else [given]:
+        assert encoded(each, ["abcd"], eos="<|endoftext|>") == [[*b"abcd", EOS]]
+    assert given.to_str() == before
+
+
+def test_a_transformers_tokenizer_brings_its_eos():
+    transformers = pytest.importorskip("transformers")
+    assert encoded(transformers.AutoTokenizer.from_pretrained(GPT2), ["Hello"]) == [[15496, 50256]]
+
+
+def test_an_id_far_above_the_token_count_is_not_narrowed(saved, tmp_path):
+    folder, _ = saved(
+        added_tokens=[],
+        pre_tokenizer={"type": "Whitespace"},
+        model={"type": "WordLevel", "vocab": {"a": 0, "big": 70_000, "?": 1}, "unk_token": "?"},
+    )
+    pack = functools.partial(stream.pack_to_file, tokenizer=folder, no_eos=True, pack_size=4)
+    anyio.run(pack, [{"text": "a big"}], tmp_path / "out.bin")
+    assert sequences(stream.BinReader(tmp_path / "out.bin")) == [[0, 70_000]]
+
+
+def test_nfkc_with_a_hundred_thousand_added_tokens(saved):
+    extra = [added(257 + n, f"<ｔ{n}>", normalized=True, special=n % 2 == 0) for n in range(100_000)]
+    folder, definition = saved(normalizer={"type": "NFKC"}, added_tokens=[added(256, "<e>", special=True), *extra])
+    texts = ["ﬁ <ｔ99999> <t1><ｔ2>x <t100000>"]
+    expected = reference(definition, texts, True)
+    assert 257 + 99_999 in expected[0]
+    assert encoded(folder, texts, no_eos=True, parse_special=True) == expected
+
+
+@pytest.mark.parametrize("content", ["", "{}", "[1]", '{"model": {"type": "Nonsense"}}'])
+def test_a_broken_tokenizer_file_is_a_settings_error(tmp_path, content):
+    (tmp_path / "tokenizer.json").write_text(content)
+    with pytest.raises(stream.SettingsError, match=r"not a usable tokenizer\.json"):
+        encoded(tmp_path, ["a"])
+
+
+@given(st.lists(st.text("ab<", min_size=1, max_size=5), max_size=5), st.text("ab<", max_size=20))
+def test_the_finder_matches_leftmost_then_longest(tokens, text):
+    expected, position = [], 0
+    while position < len(text):
+        length = max((len(token) for token in tokens if text.startswith(token, position)), default=0)
+        expected += [(position, position + length)] if length else []
+        position += length or 1
+    finder = TokenFinder(tokens)
+    assert list(finder.spans(text)) == expected
+    assert finder.holders([text]) == ([0] if expected else [])
+
+
+NORMALIZERS = {
+    "nfc": {"type": "NFC"},
+    "nfd": {"type": "NFD"},
+    "nfkc": {"type": "NFKC"},
+    "nfkd": {"type": "NFKD"},
+    "lowercase": {"type": "Lowercase"},
+    "strip-accents": {"type": "StripAccents"},
+    "strip": {"type": "Strip", "strip_left": True, "strip_right": True},
+}
+
+
+@pytest.mark.parametrize("step", NORMALIZERS)
+def test_each_step_equals_the_normalizer_of_that_name(saved, step):
+    # Characters whose category has stood since Unicode 3.2, so that table versions do not matter.
+    old = unicodedata.ucd_3_2_0.category
+    chars = [chr(code) for code in range(sys.maxunicode // 8) if old(chr(code)) not in ("Cn", "Cs", "Co")]
+    chars = [char for char in chars if old(char) == unicodedata.category(char)]
+    texts = ["".join(chars[start : start + 50]) for start in range(0, len(chars), 50)]
+    texts += [f"{char}a{char}" for char in chars if char.isspace()] + ["ΟΔΟΣ ΟΔΟΣ. Σ", "İ e\u0301\u0323"]
+    _, definition = saved(normalizer=NORMALIZERS[step])
+    assert texts_of([{"text": text} for text in texts], normalize=step) == [
+        bytes(ids).decode() for ids in reference(definition, texts)
+    ]
+
+
+def test_an_unchanged_text_is_the_same_object():
+    normalizer = Normalizer(stream.Settings(pack_size=1, normalize="nfkc,lowercase,strip-accents,strip"))
+    text = " ".join(["already", "normal", "日本"])
+    assert normalizer.text(text) is text
+
+
+def test_steps_apply_in_order_and_spare_added_tokens():
+    assert texts_of([{"text": "É"}], normalize="strip-accents,nfd") == ["E\u0301"]
+    assert texts_of([{"text": "É"}], normalize=["nfd", "strip-accents", str.lower]) == ["e"]
+    assert encoded("bytes", ["a<|endoftext|>b"], normalize=str.upper, parse_special=True) == [[65, EOS, 66, EOS]]
