@@ -23,7 +23,7 @@ setup(name="core", packages=[], ext_modules=modules, script_args=["--quiet", "bu
 """
 
 
-class CompileCore(BuildHookInterface):  # type: ignore[misc]
+class CompileCore(BuildHookInterface):
     scratch: Path | None = None
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
