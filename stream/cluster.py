@@ -43,8 +43,8 @@ _LOCAL_RAY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 def write_folder_on_ray(
     source: Any, settings: Settings, out_dir: PathLike, control: Control, address: str, shards: int | None
-) -> Stats:
-    """Pack `source` into `out_dir` on the Ray at `address`, or on a new one for "local"."""
+) -> tuple[Stats, int]:
+    """Pack `source` on the Ray at `address`, or on a new one for "local". Gives the total and the number of shards."""
     if settings.shard is not None:
         raise SettingsError("--ray runs all shards, so it contradicts --shard; --ray-shards gives their number")
     if settings.rejects is not None and os.path.exists(settings.rejects) and not os.path.isfile(settings.rejects):
@@ -79,7 +79,7 @@ def write_folder_on_ray(
         problems = [str(error)]
     if problems:  # Each node may have written to a disk of its own.
         raise DataError(f"all shards ended, yet {problems[0]}; do all nodes share this folder?", location)
-    return total
+    return total, count
 
 
 def _input_size(source: Any, settings: Settings) -> int | None:

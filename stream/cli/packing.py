@@ -52,6 +52,7 @@ def run_pack(
     # A run makes millions of short-lived objects, and hardly a cycle.
     gc.set_threshold(100_000)
     shows_bar = not quiet and os.isatty(2) and not (output is None and out_dir is None and os.isatty(1))
+    shards = 1
     with _progress_bar(shows_bar) as watch:
         control = Control(watch, reports=(stats,))
         with _stopped_by_signals(control, may_stall=out_dir is None and not (output and _is_regular(output))):
@@ -60,7 +61,7 @@ def run_pack(
             elif ray:
                 from stream.cluster import write_folder_on_ray
 
-                result = write_folder_on_ray(source, settings, out_dir, control, ray, ray_shards)
+                result, shards = write_folder_on_ray(source, settings, out_dir, control, ray, ray_shards)
             else:
                 from stream.folder.writer import write_folder
 
@@ -69,7 +70,7 @@ def run_pack(
         with io_errors(stats, "write it"):
             Path(stats).write_text(json.dumps(result.to_dict(), indent=1) + "\n")
     if not quiet:
-        click.echo(summary(result, settings, time.monotonic() - began), err=True)
+        click.echo(summary(result, settings, time.monotonic() - began, shards), err=True)
 
 
 def _is_regular(path: str) -> bool:

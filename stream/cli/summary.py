@@ -7,7 +7,7 @@ from stream.stats import Stats
 _POOR_FILL = 0.95
 
 
-def summary(stats: Stats, settings: Settings, seconds: float) -> str:
+def summary(stats: Stats, settings: Settings, seconds: float, shards: int) -> str:
     records = [f"{stats.records_read:,} read" + (f" as {stats.shape}" if stats.shape else "")]
     records.append(f"{stats.records_packed:,} packed")
     records += [
@@ -32,8 +32,8 @@ def summary(stats: Stats, settings: Settings, seconds: float) -> str:
         )
     if stats.records_dropped and settings.rejects is None:
         lines.append("note     --rejects FILE lists each dropped record and why")
-    # The last bin is partly empty however well the others are filled.
-    if stats.slots_used < _POOR_FILL * (stats.bins - settings.share[1]) * settings.pack_size:
+    # Each shard's last bin is partly empty however well the others are filled.
+    if stats.slots_used < _POOR_FILL * (stats.bins - shards) * settings.pack_size:
         lines.append(f"note     fill is poor; {_fill_advice(settings)}")
     return "\n".join(lines)
 
