@@ -92,7 +92,10 @@ class Batch(Generic[Record]):
 
     def settle(self, results: list[Other | BadRecord], settings: Settings) -> Iterator["Batch[Other]"]:
         """Yield the batch of one result for each record. At a fault that is not skipped, yield what precedes it."""
-        if settings.on_error == "fail" and BadRecord in map(type, results):
+        if BadRecord not in map(type, results):
+            yield self.holding(results)  # type: ignore[arg-type]
+            return
+        if settings.on_error == "fail":
             for place, result in enumerate(results):
                 if isinstance(result, BadRecord) and result.fault:
                     advice = f"{result.detail} (--on-error skip leaves such records out)"
@@ -116,8 +119,6 @@ class Batch(Generic[Record]):
         )
 
     def _sifted(self, results: list[Any]) -> "Batch[Any]":
-        if BadRecord not in map(type, results):
-            return self.holding(results)
         lines, records, rejects = [], [], list(self.rejects)
         for line, result in zip(self.lines, results, strict=True):
             if isinstance(result, BadRecord):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import difflib
 import operator
 import os
 import re
@@ -164,6 +163,8 @@ class Settings:
         names = [declared.name for declared in dataclasses.fields(cls)]
         for name in options:
             if name not in names:
+                import difflib
+
                 close = difflib.get_close_matches(name, names, 1)
                 raise SettingsError(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         if "pack_size" not in options:

@@ -11,7 +11,7 @@ from stream.chat.positions import model_option
 from stream.errors import BadRecord
 from stream.records import Chat
 from stream.tokenizing.definition import Definition
-from stream.tokenizing.engines import Ids, TokenizersEngine
+from stream.tokenizing.engines import TokenizersEngine
 from stream.tokenizing.finder import TokenFinder
 from stream.tokenizing.tokenizer import Tokenizer
 
@@ -43,14 +43,14 @@ class ControlTokens:
         """The indices of the conversations that spell a special token anywhere."""
         return self._in_json.holders(map(_searchable, chats))
 
-    def may_be_forged(self, text: str, ids: Ids) -> bool:
+    def may_be_forged(self, text: str, ids: bytes) -> bool:
         """Whether `ids` has more control tokens than `text` spells."""
         if not self._forgeable:
             return False
         spelled = sum(self._is_control[self._ids[text[start:end]]] for start, end in self._finder.spans(text))
         return bool(self._count(ids) > spelled)
 
-    def check_none_in(self, ids: Ids) -> None:
+    def check_none_in(self, ids: bytes) -> None:
         if self._count(ids):
             raise _dropped("this tokenizer turns text in the record into a special token even when told not to")
 
@@ -81,7 +81,7 @@ class ControlTokens:
         tokens[is_alias] = [real_ids[alias] for alias in tokens[is_alias].tolist()]
         return tokens.tobytes()
 
-    def _count(self, ids: Ids) -> int:
+    def _count(self, ids: bytes) -> int:
         return int(np.count_nonzero(self._is_control.take(np.frombuffer(ids, np.int32))))
 
     def _guard(self, value: Any) -> Any:

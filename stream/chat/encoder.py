@@ -11,7 +11,6 @@ from stream.chat.template_files import DEFAULT, TOOL_USE, find_templates
 from stream.errors import BadRecord, SettingsError
 from stream.records import ID_BYTES, Chat, Completion, Tokens
 from stream.settings import Settings
-from stream.tokenizing.engines import Ids
 from stream.tokenizing.tokenizer import Tokenizer
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
@@ -52,14 +51,14 @@ class ChatEncoder:
         except BadRecord as error:
             return error.with_traceback(None)
 
-    def _finish(self, rendering: Rendering, ids: Ids | BadRecord, holds_special: bool) -> Tokens | BadRecord:
+    def _finish(self, rendering: Rendering, ids: bytes | BadRecord, holds_special: bool) -> Tokens | BadRecord:
         if isinstance(ids, BadRecord):
             return ids
         chat, text, bounds = rendering
         try:
             if holds_special or (not self._parse_special and self._control.may_be_forged(text, ids)):
                 ids = self._control.encode_guarded(chat, text, self._renderer(chat).text)
-            return Tokens(bytes(ids), None if bounds is None else self._masker.mask(text, bounds, ids, True))
+            return Tokens(ids, None if bounds is None else self._masker.mask(text, bounds, ids, True))
         except BadRecord as error:
             return error.with_traceback(None)
 
@@ -83,7 +82,7 @@ class CompletionEncoder:
         encoded = self._tokenizer.encode(texts, self._parse_special)
         return [self._finish(texts[i], len(record.prompt), encoded[i]) for i, record in enumerate(records)]
 
-    def _finish(self, text: str, start: int, ids: Ids | BadRecord) -> Tokens | BadRecord:
+    def _finish(self, text: str, start: int, ids: bytes | BadRecord) -> Tokens | BadRecord:
         if isinstance(ids, BadRecord):
             return ids
         prefix, ending = self._tokenizer.prefix, self._ending

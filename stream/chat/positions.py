@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from stream.chat.template import unclear
 from stream.errors import BadRecord
-from stream.tokenizing.engines import Ids
 from stream.tokenizing.model_files import byte_alphabet
 from stream.tokenizing.tokenizer import Tokenizer
 
@@ -43,7 +42,7 @@ class TokenMasker:
             and model_option(tokenizer, "unk_token") is None
         )
 
-    def mask(self, text: str, bounds: list[int], ids: Ids, parse_special: bool) -> bytes:
+    def mask(self, text: str, bounds: list[int], ids: bytes, parse_special: bool) -> bytes:
         """One byte a token: 1 where it overlaps a stretch of `text`. `bounds` has their starts and ends, in order."""
         tokens = np.frombuffer(ids, np.int32)
         if not len(tokens):
@@ -63,7 +62,7 @@ class TokenMasker:
             mask[first : last + 1] = b"\1" * (last + 1 - first)
         return bytes(mask)
 
-    def _spell(self, ids: Ids) -> bytes:
+    def _spell(self, ids: bytes) -> bytes:
         spellings = self._spellings
         return b"".join([spellings[token] for token in np.frombuffer(ids, np.int32).tolist()])
 

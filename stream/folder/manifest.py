@@ -65,7 +65,8 @@ class Manifest(Ledger, kw_only=True):
 
     def differences(self, other: Ledger) -> str:
         """How another shard's run differs from this one, in what all shards must share."""
-        own = {name: other.settings[name] for name in ("shard", "rejects")}
+        dated = other.stats.template_date or self.stats.template_date
+        own = {name: other.settings[name] for name in ("shard", "rejects", *([] if dated else ["template_date"]))}
         changes = settings_changes(self.settings | own, other.settings)
         changes += filter(None, [tokenizer_change(self.tokenizer, other.tokenizer, engine=False)])
         if self.shard_plan != other.shard_plan:

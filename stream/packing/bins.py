@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -114,7 +114,7 @@ class Bins:
 
 def gather(groups: list[list[Sequence]], layout: Layout, *, sources: bool) -> Bins:
     """Lay out the sequences of complete bins, with any padding."""
-    sequences = [sequence for group in groups for sequence in group]
+    sequences = list(chain.from_iterable(groups))
     bounds = [0, *accumulate(map(len, groups))]
     ids = [sequence.ids for sequence in sequences]
     lengths = real = np.fromiter(map(len, ids), np.int64, len(ids)) // ID_BYTES

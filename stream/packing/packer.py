@@ -4,6 +4,8 @@ import copy
 import time
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -156,7 +158,7 @@ class Packer:
             stats.records_dropped = dropped  # Replaced whole, since another thread may be reading it.
             if self._rejects:
                 self._rejects.append(rejects)
-        kept = sum([len(sequence.ids) for sequence in batch.records]) // ID_BYTES
+        kept = _tokens(batch.records)
         stats.tokens_in += kept + stats.tokens_dropped - dropped_before
 
     def _place(self, sequences: list[Sequence]) -> None:
@@ -171,8 +173,8 @@ class Packer:
 
     def _emit(self, groups: list[Group]) -> None:
         stats = self.stats
-        sequences = [sequence for group in groups for sequence in group]
-        tokens = sum([len(sequence.ids) for sequence in sequences]) // ID_BYTES
+        sequences = list(chain.from_iterable(groups))
+        tokens = _tokens(sequences)
         stats.bins += len(groups)
         stats.sequences += len(sequences)
         stats.tokens_out += tokens
@@ -180,6 +182,10 @@ class Packer:
         stats.slots_used += tokens - self.layout.shift * len(sequences)
         stats.fill = stats.slots_used / max(stats.bins * self.layout.pack_size, 1)
         self.ready.extend(groups)
+
+
+def _tokens(sequences: list[Sequence]) -> int:
+    return sum(map(len, map(attrgetter("ids"), sequences))) // ID_BYTES
 
 
 def nothing_packed(stats: Stats, first: Reject | None) -> DataError:

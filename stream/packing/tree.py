@@ -1,6 +1,6 @@
 """The max segment tree that finds the leftmost bin with room."""
 
-from typing import Final
+from typing import Any, Final
 
 # The room of a slot that holds no bin: too little even for an empty item.
 VACANT: Final = -1
@@ -40,9 +40,12 @@ class RoomTree:
     def update(self, slot: int, room: int) -> None:
         nodes = self._nodes
         node = self.capacity + slot
+        # Compiled, storing an int would make a new object at each level. These two are passed up as they are.
+        objects: list[Any] = nodes
+        largest: Any = room
         while node and nodes[node] != room:
-            nodes[node] = room
-            sibling = nodes[node ^ 1]
-            if sibling > room:
-                room = sibling
+            objects[node] = largest
+            if nodes[node ^ 1] > room:
+                largest = objects[node ^ 1]
+                room = nodes[node ^ 1]
             node >>= 1

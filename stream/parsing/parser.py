@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -25,7 +27,11 @@ class Parser:
         self._decode_text: Any = msgspec.json.Decoder(only_text).decode
 
     def __call__(self, batch: Batch[Any]) -> Iterator[Batch[Parsed]]:
-        results = [self._parse(raw) for raw in batch.records]
+        results: list[Parsed | BadRecord] = []
+        if self._shape == "text":
+            with suppress(*_FAST_PATH_ERRORS):  # What was decoded before a failure stays.
+                results.extend(map(attrgetter("text"), map(self._decode_text, batch.records)))
+        results += map(self._parse, batch.records[len(results) :])
         yield from batch.holding(batch.records, shape=self._shape).settle(results, self._settings)
 
     def _parse(self, raw: Any) -> Parsed | BadRecord:

@@ -76,11 +76,12 @@ class Encoder:
         parse_special = self._settings.parse_special
         if issubclass(kind, str):
             tokenizer = self._tokenizer
-            prefix, ending, join = tokenizer.prefix, tokenizer.ending, b"".join
-            return [
-                ids if type(ids) is BadRecord else Sequence(join((prefix, ids, ending)), None, file, line)  # type: ignore[arg-type]
+            prefix, ending = tokenizer.prefix, tokenizer.ending
+            sequences = [
+                Sequence(prefix + ids + ending, None, file, line) if type(ids) is bytes else ids
                 for ids, line in zip(tokenizer.encode(records, parse_special), lines, strict=True)
-            ], [] if parse_special else tokenizer.special.holders(records)
+            ]
+            return sequences, [] if parse_special else tokenizer.special.holders(records)
         if kind is Chat or kind is Completion:
             encoder = self._chats if kind is Chat else self._completions
             encoded, holders = encoder.encode(records), [] if parse_special else encoder.special_holders(records)

@@ -4,7 +4,6 @@ import importlib.util
 import logging
 import os
 from array import array
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, Protocol
@@ -21,14 +20,12 @@ log = logging.getLogger("stream")
 # tokenizers 1.x compiles a tokenizer before use; 0.23 encodes with it directly.
 COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
-Ids = bytes | memoryview
-
 
 class Engine(Protocol):
     name: str
 
-    def encode(self, texts: list[str], parse_special: bool) -> Sequence[Ids]:
-        """Each text's ids as int32 bytes, with no token added. A result may be a view of the whole batch."""
+    def encode(self, texts: list[str], parse_special: bool) -> list[bytes]:
+        """Each text's ids as int32 bytes, with no token added."""
 
     def version(self) -> str: ...
 
@@ -42,7 +39,7 @@ class TokenizersEngine:
         loaded = tokenizers.Tokenizer.from_str(definition)
         self.native: Any = loaded.compile() if COMPILES else loaded
 
-    def encode(self, texts: list[str], parse_special: bool) -> Sequence[Ids]:
+    def encode(self, texts: list[str], parse_special: bool) -> list[bytes]:
         if not COMPILES:
             self.native.encode_special_tokens = not parse_special
             encodings = self.native.encode_batch_fast(texts, add_special_tokens=False)
@@ -71,10 +68,9 @@ class FastokensEngine:
 
         self._native = fastokens.Tokenizer.from_json_str(definition)
 
-    def encode(self, texts: list[str], parse_special: bool) -> Sequence[Ids]:
+    def encode(self, texts: list[str], parse_special: bool) -> list[bytes]:
         flat, offsets = self._native.encode_batch_flat(texts, split_special_tokens=not parse_special)
-        view = memoryview(flat)
-        return [view[start * ID_BYTES : end * ID_BYTES] for start, end in pairwise(memoryview(offsets).cast("Q"))]
+        return [flat[start * ID_BYTES : end * ID_BYTES] for start, end in pairwise(memoryview(offsets).cast("Q"))]
 
     def version(self) -> str:
         import importlib.metadata

@@ -11,7 +11,7 @@ from stream.batches import Vocabulary
 from stream.errors import BadRecord, SettingsError, StreamError
 from stream.settings import LARGEST_ID, Settings
 from stream.tokenizing.definition import Definition
-from stream.tokenizing.engines import Engine, Ids, load_engines
+from stream.tokenizing.engines import Engine, load_engines
 from stream.tokenizing.finder import TokenFinder
 from stream.tokenizing.model_files import find_model_files
 
@@ -34,7 +34,7 @@ class Tokenizer:
         self.special = TokenFinder(token.content for token in self.added_tokens if token.special)
         self.vocabulary = Vocabulary(self._size(), self._find_eos(), self.engine.name)
 
-    def encode(self, texts: list[str], parse_special: bool) -> Sequence[Ids | BadRecord]:
+    def encode(self, texts: list[str], parse_special: bool) -> Sequence[bytes | BadRecord]:
         """Each text's ids as int32 bytes, with no token added, or why it has none."""
         try:
             return self.engine.encode(texts, parse_special)
@@ -42,7 +42,7 @@ class Tokenizer:
             # One text must not fail its batch, or the output would depend on where batches are cut.
             return [self._encode_alone(text, parse_special) for text in texts]
 
-    def _encode_alone(self, text: str, parse_special: bool) -> Ids | BadRecord:
+    def _encode_alone(self, text: str, parse_special: bool) -> bytes | BadRecord:
         engines: list[Engine] = [self.engine, self.reference]
         for engine in engines:
             try:
