@@ -21,20 +21,25 @@ class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
     size: int | None = None
     # Changes whenever the file may have: its modification time, or an object's version.
     stamp: str | None = None
+    # The last line consumed, and the checksum of the records up to it.
     line: int = 0
-    # `crc` covers the records up to `checked`, which trails `line` only where an error cut a batch short.
-    checked: int = 0
     crc: int = 0
     done: bool = False
+    # A shard's share of the records, as in Input.
+    stride: int = 1
+    residues: tuple[int, ...] = (0,)
+    # Under `follow`, these tell a file that is met again under another name.
+    inode: int | None = None
+    first_crc: int | None = None
 
 
 @dataclass(frozen=True)
 class Progress:
-    """The marks of input number `index` on either side of a batch."""
+    """The mark of input number `index` after a batch, and a way to get the mark before any of its lines."""
 
     index: int
-    before: Mark
     after: Mark
+    before: Callable[[int], Mark] | None = None
 
 
 class Reject(msgspec.Struct, gc=False):
@@ -107,9 +112,8 @@ class Batch(Generic[Record]):
         """The part of the batch that precedes `line`."""
         count = bisect_left(self.lines, line)
         progress = self.progress
-        if progress is not None:
-            reached = max(line - 1, progress.before.line)
-            progress = replace(progress, after=msgspec.structs.replace(progress.before, line=reached))
+        if progress is not None and progress.before is not None:
+            progress = replace(progress, after=progress.before(line))
         return self.holding(
             self.records[:count],
             lines=self.lines[:count],

@@ -194,7 +194,9 @@ def _supervise(
         for warning in warnings:
             log.warning("%s", warning)
         if readings:
-            control.watch(_combined(readings, len(tasks), size, pack_size))
+            combined = _combined(readings, len(tasks), size, pack_size)
+            control.stats = combined.stats
+            control.watch(combined)
     if failure is not None:
         raise failure
     return results

@@ -19,6 +19,7 @@ from stream.reading.reader import Reader
 from stream.records import Sequence
 from stream.settings import Settings
 from stream.state import Ledger, RunState, TokenizerFacts, settings_changes, tokenizer_change
+from stream.stats import Stats
 from stream.threads import Channel, start_thread
 from stream.tokenizing.encoder import Encoder, load_tokenizer
 
@@ -36,6 +37,7 @@ class Control:
         self.reports = reports
         self.watch = watch or LogProgress()
         self.stopping = False
+        self.stats = Stats()
         self.threads: list[threading.Thread] = []
 
     def stop(self) -> None:
@@ -58,15 +60,14 @@ class Pipeline:
     ) -> None:
         ledger = saved and saved.ledger
         if settings.template_date is None:
-            began = ledger.settings["template_date"] if ledger else datetime.date.today()
+            began = (ledger and ledger.settings.get("template_date")) or datetime.date.today()
             settings = replace(settings, template_date=began)
         self.settings = settings
         self._control = control
         self._resumable = resumable
         self._saved = saved
         self._followed = settings.follow or bool(saved and saved.buffers and saved.ledger.followed)
-        by_record = bool(ledger and ledger.shard_plan == "by-record")
-        self._reader = Reader(source, settings, checksums=resumable, by_record=by_record, loop_token=loop_token)
+        self._reader = Reader(source, settings, checksums=resumable, loop_token=loop_token)
         self._reader.protect(settings.rejects, *outputs, *control.reports)
         if ledger:
             self._resume_input(ledger)
@@ -84,14 +85,15 @@ class Pipeline:
         self.finished = False
 
     def _resume_input(self, ledger: Ledger) -> None:
-        before = ledger.settings
-        if ledger.failed_in is not None:  # Skipping bad records from here on changes nothing that was packed.
-            before = before | {"on_error": self.settings.on_error} if before["on_error"] == "fail" else before
-        if changes := settings_changes(before, self.settings.pinned()):
+        before, now = dict(ledger.settings), self.settings.pinned()
+        # Neither starting to skip bad records nor moving an empty list of rejects alters what was packed.
+        if before.get("on_error") == "fail":
+            before["on_error"] = now["on_error"]
+        if not ledger.stats.records_dropped:
+            before["rejects"] = now["rejects"]
+        if changes := settings_changes(before, now):
             raise ResumeError(f"the settings changed: {'; '.join(changes)}")
-        self._reader.resume(ledger.inputs, growing=self._followed, repaired=ledger.failed_in)
-        if ledger.shard_plan != self._reader.plan:
-            raise ResumeError("the input changed: it no longer divides into the same shards")
+        self._reader.resume(ledger.inputs, ledger.plan, growing=self._followed, repaired=ledger.failed_in)
 
     def turns(self) -> Generator[bool, None, None]:
         """Run, and yield after each batch or idle tick, with any complete bins in `packer.ready`.
@@ -132,6 +134,7 @@ class Pipeline:
 
     def _report(self) -> None:
         reader, stats = self._reader, self.packer.stats
+        self._control.stats = stats
         self._control.watch(Reading(stats, reader.bytes_read, reader.bytes_skipped, reader.bytes_total))
 
     def _parse(self) -> Iterator[Batch[Any] | None]:
@@ -175,7 +178,7 @@ class Pipeline:
             tokenizer=self._tokenizer,
             layout=self.packer.layout,
             stats=copy.deepcopy(self.packer.stats),
-            shard_plan=self._reader.plan,
+            plan=self._reader.plan,
             followed=self._followed,
             inputs=list(self.packer.marks),
         )

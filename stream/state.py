@@ -8,6 +8,7 @@ from stream.batches import Mark
 from stream.errors import ResumeError
 from stream.packing.layout import Layout
 from stream.packing.packer import Buffers
+from stream.reading.shards import Plan
 from stream.settings import Settings, flag
 from stream.stats import Stats
 
@@ -31,7 +32,7 @@ class Ledger(msgspec.Struct, kw_only=True):
     tokenizer: TokenizerFacts | None
     layout: Layout
     stats: Stats
-    shard_plan: str
+    plan: Plan
     followed: bool
     inputs: list[Mark]
     # The input on which the run last failed. It may be repaired past the last record packed.

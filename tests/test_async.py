@@ -60,6 +60,16 @@ async def test_native_cancellation_loses_nothing():
     assert sequences([packed async for packed in run]) == [[1, 1]]
 
 
+@pytest.mark.asyncio
+async def test_a_source_that_is_cancelled_is_an_error_not_an_end():
+    async def source():
+        yield of_lengths(1)[0]
+        raise asyncio.CancelledError
+
+    with pytest.raises(stream.DataError, match="cancelled"):
+        await asyncio.wait_for(anext(stream.pack(source(), pack_size=2)), 30)
+
+
 @pytest.mark.anyio
 async def test_a_bin_comes_while_an_async_source_is_idle_and_the_source_is_closed():
     closed = []

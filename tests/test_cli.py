@@ -129,6 +129,7 @@ def test_a_closed_pipe_ends_it_silently(more):
         ([*PACK, "-o", "out.bin", "--pad"], 2, "holds only tokens"),
         ([*PACK, "-o", "out.jsonl", "--follow"], 2, "never be whole"),
         ([*PACK, "--stats", "absent/stats.json"], 2, "existing folder"),
+        ([*PACK, "--out-dir", "out", "--stats", "out/manifest.json"], 2, "own names"),
         ([*PACK, "absent*"], 1, "absent*: no such file"),
         ([*PACK, "two.jsonl", "-o", "./two.jsonl"], 1, "would be overwritten"),
         ([*PACK, "two.jsonl", "--rejects", "two.jsonl"], 1, "would be overwritten"),

@@ -316,6 +316,81 @@ def test_a_followed_file_that_is_replaced_is_an_error():
             list(bins)
 
 
+@pytest.mark.parametrize("how", ["rename", "compress", "rejects"])
+def test_following_never_packs_a_file_twice_or_its_own_output(how):
+    options = {"tokenizer": "bytes", "pack_size": 1, "follow": True, "on_error": "skip"}
+    os.mkdir("feed")
+    Path("feed/a.jsonl").write_bytes(jsonl([{"text": ""}]))
+    with stream.pack("feed", rejects="feed/rejects.jsonl" if how == "rejects" else None, **options) as bins:
+        next(bins)
+        if how == "rename":
+            os.rename("feed/a.jsonl", "feed/b.jsonl")
+        elif how == "compress":
+            Path("feed/a.jsonl.zst").write_bytes(zstandard.compress(Path("feed/a.jsonl").read_bytes()))
+        with pytest.raises(stream.DataError, match="overwritten" if how == "rejects" else r"a\.jsonl again"):
+            next(bins)
+
+
+def test_a_followed_run_has_a_summary_and_resumes_only_under_the_same_names():
+    with started("pack", "in", "--out-dir=out", "--follow", "--stats=stats.json", *flags()) as process:
+        wait_until(Path("out/part-00000.jsonl.zst").exists)
+        process.terminate()
+        assert (process.wait(), b"still in open bins" in process.stderr.read()) == (143, True)
+    assert json.loads(Path("stats.json").read_text())["bins"] >= 7
+    with pytest.raises(stream.DataError, match="again, which has been read"):
+        pack(source=os.path.abspath("in"))
+
+
+def test_a_repair_may_not_touch_what_was_packed():
+    records = of_lengths(*[16] * 6)
+    Path("ids").write_bytes(jsonl([*records[:2], {"input_ids": 1}, *records[2:]]))
+    options = {"source": "ids", "on_error": "fail", "shuffle": 0, "part_bins": 1}
+    with pytest.raises(stream.DataError, match="line 3"):
+        pack(**options)
+    Path("ids").write_bytes(jsonl(records[1:]))
+    with pytest.raises(stream.ResumeError, match="no longer holds"):
+        pack(**options)
+    Path("ids").write_bytes(jsonl(records))
+    assert pack(**options).records_packed == 6
+
+
+def test_shards_that_interleave_a_file_must_read_the_same_one():
+    records = of_lengths(16, 16, 16, 16)
+    Path("ids").write_bytes(dirty := jsonl([*records[:2], {"input_ids": 1}, *records[2:]]))
+    pack(source="ids", on_error="fail", shard="1/2")
+    with pytest.raises(stream.DataError, match="line 3"):
+        pack(source="ids", on_error="fail", shard="0/2")
+    Path("ids").write_bytes(jsonl(records))
+    with pytest.raises(stream.ResumeError, match="input changed"):
+        pack(source="ids", on_error="fail", shard="0/2")
+    Path("ids").write_bytes(dirty)
+    for shard in ("0/2", "1/2"):
+        pack(source="ids", shard=shard)
+    assert sorted(sequences(stream.BinReader("out"))) == [record["input_ids"] for record in records]
+
+    pack("streams", source=records, shard="0/2")
+    pack("streams", source=records[::-1], shard="1/2")
+    assert "did not read the same records" in Folder.open("streams").problems[0]
+
+
+def test_a_repair_moves_no_file_between_shards():
+    os.mkdir("ids")
+    Path("ids/a").write_bytes(jsonl(of_lengths(*[16] * 5)))
+    Path("ids/b").write_bytes(jsonl(of_lengths(*[16] * 5))[:-9])
+    pack(source="ids", on_error="fail", shard="0/2")
+    with pytest.raises(stream.DataError, match="bad JSON"):
+        pack(source="ids", on_error="fail", shard="1/2")
+    Path("ids/b").write_bytes(jsonl(of_lengths(*[16] * 6)))
+    assert [pack(source="ids", on_error="fail", shard=(shard, 2)).records_packed for shard in (0, 1)] == [5, 6]
+    assert not list(find_faults(Folder.open("out")))
+
+
+def test_verify_fails_shards_that_packed_nothing_between_them():
+    for shard in ("0/2", "1/2"):
+        pack(source=[{"text": None}] * 4, shard=shard)
+    assert "packed none" in next(find_faults(Folder.open("out")))
+
+
 def test_the_library_logs_progress(monkeypatch, caplog):
     monkeypatch.setattr(progress, "_FIRST_LINE_SECONDS", 0)
     monkeypatch.setattr(progress, "_LINE_SECONDS", 0)

@@ -149,6 +149,8 @@ def flipped(data):
         (b'[{"text": "a"} {"text": "b"}]', "expected ','"),
         (b'[{"text": "a"}] x', "junk follows the array"),
         (b'[{"text": ' + b"[" * 100_000, "nested too deeply"),
+        (b'[{"text": "a"},]', "a comma with no record"),
+        (zstandard.compress(b'[{"text": "a"},' + b" " * (68 << 20)), "blank space"),
         (b"PK\x03\x04....", "zip archive"),
         (b"PAR1 and no more", "Parquet file is truncated"),
         (zstandard.compress(b"\n" * (65 << 20)), "blank space"),
@@ -239,7 +241,7 @@ def test_field_paths():
         ({"prompt": "p", "completion": "c", "text": "t"}, "completion", "c"),
         ({"instruction": "i", "input": "", "output": "o", "text": "t"}, "alpaca", "o"),
         ({"input_ids": [1, 120, 2], "labels": [-100, 120, -100]}, "input_ids", "x"),
-        ({"input_ids": [1, 120, 2], "completion_mask": [0, 1, 1], "attention_mask": [1, 1, 0]}, "input_ids", "x"),
+        ({"input_ids": [1, 120, 2], "completion_mask": [0, 1, 0]}, "input_ids", "x"),
     ],
 )
 def test_the_first_record_decides_the_shape(record, shape, trained):
@@ -247,6 +249,11 @@ def test_the_first_record_decides_the_shape(record, shape, trained):
     [packed] = run
     ids = packed.input_ids if packed.loss_mask is None else packed.input_ids[packed.loss_mask]
     assert (run.stats.shape, bytes(ids.tolist()).decode()) == (shape, trained)
+
+
+def test_padding_that_an_attention_mask_hides_is_not_packed():
+    record = {"input_ids": [0, 0, 5, 6], "attention_mask": [0, 0, 1, 1]}
+    assert rows(stream.pack([record], pack_size=8)) == [([5, 6], [2], [-100, 6])]
 
 
 def test_python_records_may_hold_anything_that_is_not_used():
@@ -274,7 +281,7 @@ def test_parquet_is_read_by_content(tmp_path):
 
 
 def test_folders_and_globs_have_a_stable_order(file, tmp_path, caplog):
-    names = ["B.JSONL", "a[1].jsonl", "sub/c.json", "xaa", os.fsdecode(b"z\xff.jsonl")]
+    names = ["B.JSONL", "a[1].jsonl", "readme/readme.json", "xaa", os.fsdecode(b"z\xff.jsonl")]
     for number, name in reversed(list(enumerate(names))):
         file(jsonl([{"text": str(number)}]), f"in/{name}")
     for name in ("empty.jsonl", "_SUCCESS"):

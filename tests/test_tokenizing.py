@@ -183,6 +183,30 @@ def test_stored_truncation_padding_and_dropout_are_off(saved, engine):
     assert encoded(folder, ["abcdab"], no_eos=True, engine=engine) == [[256, 99, 100, 256]]
 
 
+def test_added_tokens_stored_out_of_order_get_the_ids_of_tokenizers(saved):
+    folder, definition = saved(added_tokens=[added(257, "<a>"), added(256, "<b>"), added(258, "<c>")])
+    assert encoded(folder, ["<a><b>"], no_eos=True) == reference(definition, ["<a><b>"])
+
+
+def test_a_long_s_under_a_regex_that_ignores_case(saved):
+    definition = json.loads(find_model_files("bytes").definition)
+    model = definition["model"] | {"vocab": definition["model"]["vocab"] | {"¿t": 256}, "merges": ["¿ t"]}
+    regex = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
+    split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
+    steps = [split, definition["pre_tokenizer"] | {"use_regex": False}]
+    folder, text = saved(added_tokens=[], model=model, pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+    assert encoded(folder, ["'ſt", "ſt"], no_eos=True) == reference(text, ["'ſt", "ſt"])
+
+
+def test_tokens_that_only_the_config_declares_are_added(saved):
+    declared = {"258": {"content": "<tool>"}, "257": {"content": "<end>", "special": True}}
+    folder, _ = saved({"added_tokens_decoder": declared, "eos_token": "<end>"})
+    assert encoded(folder, ["a<tool>"]) == [[97, 258, 257]]
+    folder, _ = saved({"added_tokens_decoder": {"999": {"content": "<tool>"}}})
+    with pytest.raises(stream.SettingsError, match="an id that it cannot have"):
+        encoded(folder, ["a"])
+
+
 def test_a_tokenizer_object_is_left_unchanged(saved):
     _, definition = saved(truncation={"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0})
     given = tokenizers.Tokenizer.from_str(definition)

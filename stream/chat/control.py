@@ -10,7 +10,6 @@ import numpy as np
 from stream.chat.positions import model_option
 from stream.errors import BadRecord
 from stream.records import Chat
-from stream.tokenizing.definition import Definition
 from stream.tokenizing.engines import TokenizersEngine
 from stream.tokenizing.finder import TokenFinder
 from stream.tokenizing.tokenizer import Tokenizer
@@ -106,13 +105,11 @@ class ControlTokens:
         """The tokenizer with an ordinary added token for each special one, the aliases, and the ids they stand for."""
         definition = self._tokenizer.definition
         aliases = {token.content: f"{_ALIAS_START}{number}>" for number, token in enumerate(self._special)}
-        added = definition.part("added_tokens") or []
-        for new_id, token in enumerate(self._special, self._tokenizer.vocabulary.size):
-            added.append(
-                msgspec.to_builtins(token) | {"id": new_id, "content": aliases[token.content], "special": False}
-            )
-        parts = definition.parts | {"added_tokens": msgspec.Raw(msgspec.json.encode(added))}
-        engine = TokenizersEngine(Definition(parts, definition.model).to_json())
+        added = [
+            msgspec.structs.replace(token, id=new_id, content=aliases[token.content], special=False)
+            for new_id, token in enumerate(self._special, self._tokenizer.vocabulary.size)
+        ]
+        engine = TokenizersEngine(definition.with_added(added).to_json())
         real_ids = {engine.native.token_to_id(alias): self._ids[real] for real, alias in aliases.items()}
         return engine, aliases, real_ids
 

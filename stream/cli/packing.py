@@ -52,10 +52,11 @@ def run_pack(
     # A run makes millions of short-lived objects, and hardly a cycle.
     gc.set_threshold(100_000)
     shows_bar = not quiet and os.isatty(2) and not (output is None and out_dir is None and os.isatty(1))
-    shards = 1
+    shards, signals = 1, list[int]()
     with _progress_bar(shows_bar) as watch:
         control = Control(watch, reports=(stats,))
-        with _stopped_by_signals(control, may_stall=out_dir is None and not (output and _is_regular(output))):
+        _stop_on_signals(control, signals, may_stall=out_dir is None and not (output and _is_regular(output)))
+        try:
             if out_dir is None:
                 result = write_file(source, settings, output, control)
             elif ray:
@@ -66,11 +67,17 @@ def run_pack(
                 from stream.folder.writer import write_folder
 
                 result = write_folder(source, settings, out_dir, control)
-    if stats is not None:
-        with io_errors(stats, "write it"):
-            Path(stats).write_text(json.dumps(result.to_dict(), indent=1) + "\n")
-    if not quiet:
-        click.echo(summary(result, settings, time.monotonic() - began, shards), err=True)
+            status = 0
+        except Stopped:
+            result, status = control.stats, 128 + signals[0]
+    # A signal is how a followed run ends, so that one has its summary all the same.
+    if not status or settings.follow:
+        if stats is not None:
+            with io_errors(stats, "write it"):
+                Path(stats).write_text(json.dumps(result.to_dict(), indent=1) + "\n")
+        if not quiet:
+            click.echo(summary(result, settings, time.monotonic() - began, shards), err=True)
+    raise click.exceptions.Exit(status)
 
 
 def _is_regular(path: str) -> bool:
@@ -95,10 +102,8 @@ def _log_to_stderr(level: int) -> None:
     log.propagate = False
 
 
-@contextmanager
-def _stopped_by_signals(control: Control, *, may_stall: bool) -> Iterator[None]:
+def _stop_on_signals(control: Control, received: list[int], *, may_stall: bool) -> None:
     """The first signal asks the run to stop at a safe point. A second one ends the process at once."""
-    received: list[int] = []
 
     def handle(number: int, frame: object) -> None:
         if received:
@@ -110,10 +115,8 @@ def _stopped_by_signals(control: Control, *, may_stall: bool) -> Iterator[None]:
 
     signal.signal(signal.SIGINT, handle)
     signal.signal(signal.SIGTERM, handle)
-    try:
-        yield
-    except Stopped:
-        raise click.exceptions.Exit(128 + received[0]) from None
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, handle)
 
 
 @contextmanager

@@ -25,6 +25,8 @@ def summary(stats: Stats, settings: Settings, seconds: float, shards: int) -> st
         f"bins     {stats.bins:,} of {settings.pack_size:,}, fill {stats.fill:.2%}",
         f"time     {seconds:.1f} s" + (f", engine {stats.engine}" if stats.engine else ""),
     ]
+    if unwritten := stats.tokens_in - stats.tokens_out - stats.tokens_dropped:
+        lines.append(f"note     {unwritten:,} tokens were still in open bins, which only --out-dir keeps for a rerun")
     if stats.records_with_special_text:
         lines.append(
             f"note     {stats.records_with_special_text:,} records spell a special token, which was encoded as text; "

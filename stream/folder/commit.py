@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from stream.errors import ResumeError
+from stream.errors import ResumeError, SettingsError
 from stream.folder.manifest import MANIFEST_NAME, Checkpoint, Manifest, Names, Part, StoredFile
 from stream.folder.store import Store
 from stream.outputs import CountingWriter
@@ -22,6 +22,10 @@ _DATASET_CARD = ".huggingface.yaml", b"configs:\n- config_name: default\n  data_
 
 def refuse_foreign(store: Store, location: str, names: Names, reports: list[str]) -> None:
     """Refuse a folder that holds anything but other shards of the same count, unless it is already this run's."""
+    own = {Path(path).name for path in reports if os.path.realpath(Path(path).parent) == os.path.realpath(location)}
+    for name in own:
+        if MANIFEST_NAME.fullmatch(name) or name.startswith("part-"):
+            raise SettingsError(f"{name} is one of the folder's own names; choose another for --stats or --rejects")
     visible, runs = store.sizes(), store.sizes(PRIVATE_FOLDER)
     counts = {int(match[1] or 1) for run in runs if (match := re.fullmatch(r"run(?:-\d+-of-(\d+))?", run))}
     counts |= {other.shards for name in visible if (other := Names.of_manifest(name))}
@@ -32,12 +36,9 @@ def refuse_foreign(store: Store, location: str, names: Names, reports: list[str]
     if (stored := store.read(names.manifest)) is not None:
         load(stored, Manifest, f"{location}/{names.manifest}")
         return
-    allowed = {"lost+found"} | {
-        Path(path).name for path in reports if os.path.realpath(Path(path).parent) == os.path.realpath(location)
-    }
     for name in sorted(visible):
         by_sibling = names.shards > 1 and (_SHARED_NAMES.fullmatch(name) or (runs and not name.startswith("part")))
-        if not name.startswith(".") and name not in allowed and (names.is_part(name) or not by_sibling):
+        if not name.startswith(".") and name not in {"lost+found", *own} and (names.is_part(name) or not by_sibling):
             raise ResumeError(f"{location}: holds files that this run did not write, such as {name}; use a new folder")
 
 

@@ -77,6 +77,10 @@ class Folder:
                 problems.append(f"{who} is unfinished")
             if differences := reference.differences(manifest):
                 problems.append(f"{who} does not match shard {first.shard}/{first.shards}: {differences}")
+        readings: dict[str, tuple[int, int]] = {}
+        for mark in (mark for manifest in manifests.values() for mark in manifest.inputs if mark.done):
+            if readings.setdefault(mark.name, (mark.line, mark.crc)) != (mark.line, mark.crc):
+                problems.append(f"the shards did not read the same records from {mark.name}")
         return cls(location, store, list(manifests.values()), problems)
 
     def parts(self) -> list[tuple[Manifest, Part]]:

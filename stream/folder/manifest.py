@@ -66,11 +66,16 @@ class Manifest(Ledger, kw_only=True):
     def differences(self, other: Ledger) -> str:
         """How another shard's run differs from this one, in what all shards must share."""
         dated = other.stats.template_date or self.stats.template_date
-        own = {name: other.settings[name] for name in ("shard", "rejects", *([] if dated else ["template_date"]))}
+        own = {
+            name: other.settings[name]
+            for name in ("shard", "rejects", "on_error", *([] if dated else ["template_date"]))
+        }
         changes = settings_changes(self.settings | own, other.settings)
         changes += filter(None, [tokenizer_change(self.tokenizer, other.tokenizer, engine=False)])
-        if self.shard_plan != other.shard_plan:
-            changes.append("the input divides into other shards")
+        # Followed shards each see the files of their own moment; `verify` compares what they read.
+        listings_differ = self.plan.listing != other.plan.listing and not (self.followed or other.followed)
+        if listings_differ or self.plan.division != other.plan.division:
+            changes.append("the input has changed, or divides into other shards")
         return "; ".join(changes)
 
     def encode(self) -> bytes:

@@ -10,6 +10,8 @@ from stream.folder.dataset import Folder
 from stream.folder.manifest import Manifest, Part
 from stream.formats.counts import Counts
 from stream.packing.bins import Bin, Bins
+from stream.packing.packer import nothing_packed
+from stream.stats import Stats
 
 
 def find_faults(folder: Folder) -> Iterator[str]:
@@ -22,8 +24,11 @@ def find_faults(folder: Folder) -> Iterator[str]:
     for manifest in folder.manifests:
         if manifest.complete and (fault := _account_fault(manifest)):
             yield f"{folder.location}: {fault}"
-    # While a run goes on, a part appears a moment before the manifest lists it.
     if not folder.problems:
+        total = Stats.total([manifest.stats for manifest in folder.manifests], 1)
+        if total.records_read and not total.records_packed:
+            yield f"{folder.location}: {nothing_packed(total, None)}"
+        # Only now: while a run goes on, a part appears a moment before the manifest lists it.
         with io_errors(folder.location, "read it"):
             present = {name for name in folder.store.sizes() if name.startswith("part-")}
         for name in sorted(present - {file.name for _, part in folder.parts() for file in part.files}):

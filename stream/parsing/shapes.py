@@ -125,6 +125,7 @@ def _input_ids(record: dict[str, Any], settings: Settings) -> Parsed:
     if len(ids) and ids.min() < 0:
         raise BadRecord("bad-ids", f"input_ids holds {ids.min()}, which is negative")
     masks = []
+    real: Any = slice(None)
     if (labels := per_token("labels")) is not None:
         labels = integers("labels", labels, "bad-mask")
         masks.append(labels == ids)
@@ -134,10 +135,11 @@ def _input_ids(record: dict[str, Any], settings: Settings) -> Parsed:
         if (values := per_token(key)) is not None:
             if values.count(0) + values.count(1) != len(values):
                 raise BadRecord("bad-mask", f"{key} must hold only 0 and 1")
-            # An attention mask says something only where it marks padding.
-            if key != "attention_mask" or not all(values):
+            if key == "attention_mask":  # What it hides is padding, which packing does away with.
+                real = np.array(values, bool)
+            else:
                 masks.append(np.array(values, bool))
-    return Tokens(ids.tobytes(), np.logical_and.reduce(masks).tobytes() if masks else None)
+    return Tokens(ids[real].tobytes(), np.logical_and.reduce(masks)[real].tobytes() if masks else None)
 
 
 READERS: dict[Shape, Callable[[dict[str, Any], Settings], Parsed]] = {

@@ -1,14 +1,17 @@
 """The bytes of a local file or pipe. In a stream of chunks, an empty one says that the source is idle for now."""
 
 import fcntl
+import logging
 import os
 import select
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 
-from stream.errors import DataError
+from stream.errors import DataError, printable
 from stream.reading.inputs import STDIN
 from stream.threads import TICK
+
+log = logging.getLogger("stream")
 
 CHUNK_BYTES = 1 << 20
 IDLE = b""
@@ -41,7 +44,7 @@ def local_chunks(name: str) -> Chunks:
 
 def followed_chunks(name: str) -> Chunks:
     """Read for ever, idling at the end. The file is open only during a read, so thousands can be followed."""
-    position, tail = 0, b""
+    position, tail, is_gone = 0, b"", False
     while True:
         try:
             with open(name, "rb") as file:
@@ -50,7 +53,9 @@ def followed_chunks(name: str) -> Chunks:
                     raise DataError("it was cut short or replaced while being followed; write to a new name", name)
                 chunk = file.read(CHUNK_BYTES)
         except FileNotFoundError:
-            chunk = IDLE
+            if not is_gone:
+                log.warning("%s is gone; %d bytes of it had been read", printable(name), position)
+            chunk, is_gone = IDLE, True
         position += len(chunk)
         tail = (tail + chunk[-256:])[-256:]
         yield chunk

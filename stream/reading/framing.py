@@ -44,23 +44,18 @@ def too_large(limit: int) -> BadRecord:
 class LineFramer:
     """JSONL. Only a line feed ends a line, so no character that is legal inside a string does."""
 
-    def __init__(self, name: str, limit: int) -> None:
-        self._name = name
+    def __init__(self, limit: int) -> None:
         self._limit = limit
         self._line = 1
         self._held = bytearray()
         self._discarding = False
-        self._blank_bytes = 0
 
     def feed(self, chunk: bytes) -> Iterator[Frames]:
-        self._blank_bytes = self._blank_bytes + len(chunk) if chunk.isspace() else 0
-        if self._blank_bytes > MOST_BLANK_BYTES:
-            raise DataError(f"more than {MOST_BLANK_BYTES >> 20} MiB of blank space in a row", self._name, self._line)
         if self._discarding:
             _, newline, chunk = chunk.partition(b"\n")
             self._discarding = not newline
             self._line += len(newline)
-        if self._blank_bytes and not self._held and len(chunk) <= self._limit:
+        if chunk.isspace() and not self._held and len(chunk) <= self._limit:
             self._line += chunk.count(b"\n")
             chunk = chunk.rpartition(b"\n")[2]
         lines = io.BytesIO(chunk).readlines()
@@ -112,7 +107,8 @@ class DocumentFramer:
         self._limit = limit
         self._is_array = is_array
         self._expected = "[" if is_array else "value"
-        self._scan = json.JSONDecoder(strict=False, parse_int=len, parse_float=len).raw_decode
+        # Only the end of a value is wanted, so as little as possible is built of it.
+        self._scan = json.JSONDecoder(strict=False, parse_int=len, parse_float=len, object_pairs_hook=len).raw_decode
         self._held = bytearray()
         self._line = 1
         self._count = 0
@@ -140,6 +136,8 @@ class DocumentFramer:
                 self._expected, position = after, position + 1
             elif self._expected in (",", "["):
                 cause = "bad JSON: expected ',' or ']'" if self._expected == "," else "junk follows the array"
+            elif char == "]":
+                cause = "bad JSON: a comma with no record after it" if self._is_array else "bad JSON: a stray ']'"
             else:
                 end, cause = self._value_end(text, position, final)
                 if cause or end == position:
@@ -174,7 +172,11 @@ class DocumentFramer:
             end, reached = start, len(text) if cut_off else error.pos
             if final or not cut_off:
                 end, cause = error.pos, f"bad JSON{' or a truncated file' if cut_off else ''}: {error.msg}"
-        return (start, too_large(self._limit).detail) if reached - start > self._limit else (end, cause)
+        return (
+            (start, f"{too_large(self._limit).detail}; raise that, or use JSONL")
+            if reached - start > self._limit
+            else (end, cause)
+        )
 
 
 # (what is expected, the character met) -> what is expected next. Arrays may follow one another, as `cat` joins them.
@@ -196,11 +198,14 @@ def framed(chunks: Iterator[bytes], name: str, limit: int, *, follow: bool = Fal
         if pattern.match(start):
             raise DataError(f"the text is {encoding}; convert it with: iconv -f {encoding} -t UTF-8", name, 1)
     document = _DOCUMENT.match(start[: _SNIFF_BYTES - len(codecs.BOM_UTF8)])
-    framer = DocumentFramer(name, limit, document[1].startswith(b"[")) if document else LineFramer(name, limit)
+    framer = DocumentFramer(name, limit, document[1].startswith(b"[")) if document else LineFramer(limit)
     chunks = chain(iter([start]), chunks)
     del start
+    blank = 0
     for chunk in chunks:
         if chunk:
+            if (blank := blank + len(chunk) if chunk.isspace() else 0) > MOST_BLANK_BYTES:
+                raise DataError(f"more than {MOST_BLANK_BYTES >> 20} MiB of blank space in a row", name)
             # An empty batch of frames would read as an idle source.
             yield from (frames for frames in framer.feed(chunk) if frames.records)
             if not follow:

@@ -21,9 +21,8 @@ PRIVATE_FOLDER = ".streampack"
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _DATA_NAME = re.compile(r"\.(jsonl?|ndjson|jsonlines|parquet|pq|zstd?|gz|bz2|xz)$", re.IGNORECASE)
-_NOT_DATA_NAME = re.compile(
-    r"^\.|^dataset_infos?\.json$|^readme|\.(tmp|temp|part|partial|incomplete|crdownload|md)$", re.IGNORECASE
-)
+_UNDER_WAY = r"\.(tmp|temp|part|partial|incomplete|inprogress|crdownload|_COPYING_)$"
+_NOT_DATA_NAME = re.compile(rf"^\.|^dataset_infos?\.json$|\.md$|{_UNDER_WAY}", re.IGNORECASE)
 _DATA_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"|\x28\xb5\x2f\xfd|\x1f\x8b|BZh|\xfd7zXZ|PAR1')
 
 
@@ -34,6 +33,7 @@ class Input:
     name: str
     size: int | None = None
     stamp: str | None = None
+    inode: int | None = None
     items: Iterable[Any] | AsyncIterable[Any] | None = None
     # This run takes the records whose number, modulo `stride`, is one of `residues`.
     stride: int = 1
@@ -100,7 +100,8 @@ def _expand(pattern: str, follow: bool) -> list[Input]:
     names: set[str] = set()
     for match in matches:
         if not os.path.isdir(match):
-            names.add(os.path.normpath(match))
+            if match == pattern or _is_wanted_match(match, pattern, follow):
+                names.add(os.path.normpath(match))
         elif match == pattern or not _is_output(match):
             names.update(name for name in _walk(match, ()) if is_data(name, _start_of, quiet=follow))
     inputs = []
@@ -109,6 +110,14 @@ def _expand(pattern: str, follow: bool) -> list[Input]:
             if not follow or os.path.exists(name):
                 inputs.append(_local_input(name))
     return inputs
+
+
+def _is_wanted_match(match: str, pattern: str, follow: bool) -> bool:
+    """A wildcard does not lead into an output folder, nor, under `follow`, to a file that is about to be renamed."""
+    folder = os.path.dirname(match)
+    if not os.path.expanduser(pattern).startswith(folder) and _is_output(folder):
+        return False
+    return not (follow and re.search(_UNDER_WAY, match, re.IGNORECASE))
 
 
 def _walk(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
@@ -136,7 +145,9 @@ def _start_of(name: str) -> bytes:
 
 def _local_input(name: str) -> Input:
     status = os.stat(name)
-    return Input(name, status.st_size, str(status.st_mtime_ns)) if stat.S_ISREG(status.st_mode) else Input(name)
+    if not stat.S_ISREG(status.st_mode):
+        return Input(name)
+    return Input(name, status.st_size, str(status.st_mtime_ns), status.st_ino)
 
 
 def refuse_overwriting(inputs: list[Input], outputs: Iterable[Any]) -> None:

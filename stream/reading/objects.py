@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from stream.errors import BadRecord, SettingsError
+from stream.errors import BadRecord, DataError, SettingsError
 from stream.reading.chunks import CHUNK_BYTES
 from stream.reading.framing import Frames, FrameStream, Raw, too_large
 from stream.threads import TICK, Channel, start_thread, until
@@ -77,7 +77,7 @@ def _start_async(items: AsyncIterable[Any], limit: int, channel: Channel[Raw], l
     import anyio
     import anyio.from_thread
 
-    loop_ended = RuntimeError("the event loop that the source ran on has ended")
+    cancelled = DataError("the source was cancelled, or its event loop has ended")
 
     async def draw(group: Any) -> None:
         iterator = aiter(items)
@@ -97,9 +97,13 @@ def _start_async(items: AsyncIterable[Any], limit: int, channel: Channel[Raw], l
                         await iterator.aclose()
         except Exception as error:
             channel.finish(error)
+        except BaseException:
+            channel.finish(cancelled)
+            raise
         else:
             channel.finish()
-        group.cancel_scope.cancel()
+        finally:
+            group.cancel_scope.cancel()
 
     async def draw_until_closed() -> None:
         try:
@@ -109,12 +113,12 @@ def _start_async(items: AsyncIterable[Any], limit: int, channel: Channel[Raw], l
                 group.cancel_scope.cancel()
         except anyio.get_cancelled_exc_class():
             # Only the end of the loop cancels this task, and asyncio would log that as an unhandled error.
-            channel.finish(loop_ended)
+            channel.finish(cancelled)
 
     def run() -> None:
         try:
             anyio.from_thread.run(draw_until_closed, token=loop_token)
         except BaseException:
-            channel.finish(loop_ended)
+            channel.finish(cancelled)
 
     return start_thread("source", run, channel.close)

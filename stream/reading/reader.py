@@ -4,9 +4,10 @@ import logging
 import os
 import time
 import zlib
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import IO, Any
 
 from msgspec.structs import replace
@@ -20,7 +21,8 @@ from stream.reading.decompress import decompressed
 from stream.reading.framing import Frames, FrameStream, Raw, framed
 from stream.reading.inputs import Input, is_url, list_inputs, refuse_overwriting
 from stream.reading.objects import iterable_frames, numbered
-from stream.reading.shards import share_of
+from stream.reading.seen_files import SeenFiles
+from stream.reading.shards import BY_RECORD, Plan, share_of
 from stream.settings import Settings
 from stream.threads import TICK
 
@@ -36,21 +38,22 @@ Batches = Generator[Batch[Raw] | None, None, None]
 class Reader:
     """Reads `source`. Without `checksums` it is a little faster, and its marks cannot be resumed from."""
 
-    def __init__(
-        self, source: Any, settings: Settings, *, checksums: bool, by_record: bool = False, loop_token: Any = None
-    ) -> None:
+    def __init__(self, source: Any, settings: Settings, *, checksums: bool, loop_token: Any = None) -> None:
         self._source = source
         self._settings = settings
-        self._checksums = checksums
-        self._by_record = by_record or settings.follow
+        self._checksums = checksums or settings.follow
         self._loop_token = loop_token
+        self._outputs: tuple[Any, ...] = ()
         self._listed = list_inputs(source, follow=settings.follow)
-        self._inputs, self.plan = self._share(self._listed)
+        self._inputs, self.plan = share_of(self._listed, *settings.share, by_record=settings.follow)
+        self._seen_files = SeenFiles() if settings.follow else None
         # The inputs that were finished before, and are read again only to see that they are the same.
         self._sealed: set[int] = set()
         self.marks = [_start_of(each) for each in self._inputs]
         self.bytes_read = 0
         self.bytes_skipped = 0
+        if settings.follow and not self._listed:
+            log.info("no input file exists yet; waiting for one")
 
     @property
     def bytes_total(self) -> int | None:
@@ -58,40 +61,47 @@ class Reader:
         return sum(sizes) if len(sizes) == len(self._inputs) and not self._settings.follow else None
 
     def protect(self, *outputs: Any) -> None:
+        """Refuse any input, now or as it appears, that is one of `outputs`."""
+        self._outputs = outputs
         refuse_overwriting(self._listed, outputs)
 
-    def _share(self, inputs: list[Input]) -> tuple[list[Input], str]:
-        return share_of(inputs, *self._settings.share, by_record=self._by_record)
+    def resume(self, marks: list[Mark], plan: Plan, *, growing: bool, repaired: str | None) -> None:
+        """Go on from `marks`. Inputs may come, go and grow only if `growing`. The `repaired` one may change size.
 
-    def resume(self, marks: list[Mark], *, growing: bool, repaired: str | None = None) -> None:
-        """Go on from `marks`. Inputs may come, go and grow only if `growing`. The `repaired` one may change size."""
+        The saved shares hold, since a repair could otherwise move files between shards.
+        """
+        if growing and self._settings.share[1] > 1 and plan.division != BY_RECORD:
+            raise ResumeError("the settings changed: these shards were divided without --follow")
         waiting: dict[str, list[Input]] = {}
-        for each in self._inputs:
+        for each in share_of(self._listed, *self._settings.share, by_record=True)[0]:
             waiting.setdefault(each.label, []).append(each)
-        inputs: list[Input] = []
-        self.marks = []
+        self._inputs, self.marks = [], []
         for mark in marks:
-            if not waiting.get(mark.name):
-                if not growing:
-                    raise ResumeError(f"the input changed: {mark.name} is no longer part of it")
+            if waiting.get(mark.name):
+                each = waiting[mark.name].pop(0)
+                # Shards that interleave a file's records would lose and double some if one saw it repaired.
+                if each.size != mark.size and not growing and (each.label != repaired or mark.stride > 1):
+                    raise ResumeError(f"the input changed: {each.label} had {mark.size} bytes, and now has {each.size}")
+                if mark.done and not growing:
+                    self._sealed.add(len(self.marks))
+                untouched = each.stamp is not None and (each.size, each.stamp) == (mark.size, mark.stamp)
+                done = mark.done and untouched and not self._settings.follow
+            elif growing:
                 log.warning("%s is gone; it had been read up to line %d", printable(mark.name), mark.line)
-                inputs.append(Input(mark.name, mark.size, mark.stamp))
-                self.marks.append(replace(mark, done=True))
-                continue
-            each = waiting[mark.name].pop(0)
-            if each.size != mark.size and not growing and each.label != repaired:
-                raise ResumeError(f"the input changed: {each.label} had {mark.size} bytes, and now has {each.size}")
-            untouched = each.stamp is not None and (each.size, each.stamp) == (mark.size, mark.stamp)
-            if mark.done and not growing:
-                self._sealed.add(len(inputs))
-            inputs.append(each)
-            done = mark.done and untouched and not self._settings.follow
+                each, done = Input(mark.name, mark.size, mark.stamp), True
+            else:
+                raise ResumeError(f"the input changed: {mark.name} is no longer part of it")
+            self._inputs.append(each)
             self.marks.append(replace(mark, size=each.size, stamp=each.stamp, done=done))
-        added = [each for rest in waiting.values() for each in rest]
-        if not growing and inputs != self._inputs:
-            raise ResumeError(f"the input changed: {f'{added[0].label} is new' if added else 'its order differs'}")
-        self._inputs = inputs + added
-        self.marks += [_start_of(each) for each in added]
+        others = [each for rest in waiting.values() for each in rest]
+        if growing:
+            self._seen_files = SeenFiles(marks)
+            self._inputs += others
+            self.marks += map(_start_of, others)
+        elif plan.listing != self.plan.listing:
+            is_new = others and self._settings.share[1] == 1
+            raise ResumeError(f"the input changed: {f'{others[0].label} is new' if is_new else 'its files differ'}")
+        self.plan = Plan(self.plan.listing, plan.division)
         self.bytes_read = self.bytes_skipped = sum(mark.size or 0 for mark in self.marks if mark.done)
 
     def batches(self) -> Batches:
@@ -116,12 +126,13 @@ class Reader:
                         yield batch
                     else:
                         streams.remove(stream)
-                for each in self._share(list_inputs(self._source, follow=True))[0]:
+                for each in share_of(list_inputs(self._source, follow=True), *self._settings.share, by_record=True)[0]:
                     if each.label not in known:
+                        refuse_overwriting([each], self._outputs)
                         known.add(each.label)
                         mark = _start_of(each)
                         # Announced at once, so that marks are recorded in the order of their indices.
-                        yield Batch(each.label, progress=Progress(count, mark, mark))
+                        yield Batch(each.label, progress=Progress(count, mark))
                         streams.append(self._read(count, each, mark))
                         count += 1
                 # The more files there are to watch, the less often they are looked at.
@@ -142,29 +153,40 @@ class Reader:
                         raise changed
                     yield None
                     continue
-                checked = bisect_right(numbers, saved.checked)
-                crc = self._checksum(records[:checked], crc)
-                if line < saved.checked <= numbers[-1] and crc != saved.crc:
+                if not seen and self._seen_files is not None:
+                    mark = self._seen_files.admit(
+                        replace(mark, inode=each.inode, first_crc=self._checksum(records[:1]))
+                    )
+                packed = bisect_right(numbers, saved.line)
+                crc = self._checksum(records[:packed], crc)
+                if line < saved.line <= numbers[-1] and crc != saved.crc:
                     raise changed
-                crc, line = self._checksum(records[checked:], crc), numbers[-1]
-                first, seen = seen, seen + len(records)
-                if line <= saved.line:
+                first, seen, line = seen + packed, seen + len(records), numbers[-1]
+                numbers, records = numbers[packed:], records[packed:]
+                if not records:
                     self.bytes_skipped = self.bytes_read
                     yield Batch(each.label)
                     continue
                 if index in self._sealed:
                     raise changed
-                if numbers[0] <= saved.line or each.stride > 1:
-                    unread = range(bisect_right(numbers, saved.line), len(numbers))
-                    mine = [place for place in unread if (first + place) % each.stride in each.residues]
+                before = partial(self._mark_before, mark, numbers, records)
+                mark = before(line + 1)
+                crc = mark.crc
+                if mark.stride > 1:
+                    mine = [place for place in range(len(numbers)) if (first + place) % mark.stride in mark.residues]
                     numbers, records = [numbers[place] for place in mine], [records[place] for place in mine]
-                before, mark = mark, replace(mark, line=line, checked=line, crc=crc)
-                yield Batch(each.label, numbers, records, unit=unit, progress=Progress(index, before, mark))
-        if line < saved.checked:
+                yield Batch(each.label, numbers, records, unit=unit, progress=Progress(index, mark, before))
+        if line < saved.line:
             raise changed
-        yield Batch(each.label, progress=Progress(index, mark, replace(mark, done=True)))
+        yield Batch(each.label, progress=Progress(index, replace(mark, done=True)))
 
-    def _checksum(self, records: list[Raw], crc: int) -> int:
+    def _mark_before(self, start: Mark, numbers: list[int], records: list[Raw], line: int) -> Mark:
+        count = bisect_left(numbers, line)
+        return (
+            replace(start, line=numbers[count - 1], crc=self._checksum(records[:count], start.crc)) if count else start
+        )
+
+    def _checksum(self, records: list[Raw], crc: int = 0) -> int:
         if not self._checksums:
             return 0
         try:
@@ -211,7 +233,7 @@ class Reader:
 
 
 def _start_of(each: Input) -> Mark:
-    return Mark(each.label, each.size, each.stamp)
+    return Mark(each.label, each.size, each.stamp, stride=each.stride, residues=each.residues)
 
 
 def _sliced(stream: FrameStream, name: str) -> Iterator[Frames]:

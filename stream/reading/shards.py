@@ -4,19 +4,33 @@ import hashlib
 import heapq
 from dataclasses import replace
 
+import msgspec
+
 from stream.reading.inputs import Input
 
+BY_RECORD = "by-record"
 
-def share_of(inputs: list[Input], shard: int, shards: int, *, by_record: bool = False) -> tuple[list[Input], str]:
-    """One shard's inputs, and a digest of the whole plan by which shards can tell that they agree.
+
+class Plan(msgspec.Struct, frozen=True):
+    """Digests of the inputs' names, and of how they are dealt out, by which shards can tell that they agree."""
+
+    listing: str
+    division: str
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def share_of(inputs: list[Input], shard: int, shards: int, *, by_record: bool = False) -> tuple[list[Input], Plan]:
+    """One shard's inputs, and the plan for all.
 
     Whole files are dealt out, largest first, each to the shard that has least so far. A file worth several shares is
     first cut into interleaved records, as are the largest files for as long as there are too few to go round.
     """
-    if shards == 1:
-        return inputs, ""
-    if by_record or any(each.size is None for each in inputs):
-        return [replace(each, stride=shards, residues=(shard,)) for each in inputs], "by-record"
+    listing = _digest([each.name for each in inputs])
+    if shards == 1 or by_record or any(each.size is None for each in inputs):
+        return [replace(each, stride=shards, residues=(shard,)) for each in inputs], Plan(listing, BY_RECORD)
     sizes = [max(each.size or 0, 1) for each in inputs]
     total = sum(sizes)
     strides = [max(1, (2 * size * shards + total) // (2 * total)) for size in sizes]
@@ -36,5 +50,6 @@ def share_of(inputs: list[Input], shard: int, shards: int, *, by_record: bool = 
         for each, cuts in zip(inputs, owners, strict=True)
         if shard in cuts
     ]
-    plan = ascii([(each.name, cuts) for each, cuts in zip(inputs, owners, strict=True)])
-    return share, hashlib.sha256(plan.encode()).hexdigest()[:16]
+    # Shards that interleave a file's records must all see the same file.
+    division = [(cuts, size if len(cuts) > 1 else None) for cuts, size in zip(owners, sizes, strict=True)]
+    return share, Plan(listing, _digest(division))

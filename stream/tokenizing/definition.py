@@ -17,6 +17,7 @@ _ONE_SPLIT = (
 
 class AddedToken(msgspec.Struct, gc=False):
     content: str
+    id: int = 0
     special: bool = False
     single_word: bool = False
     lstrip: bool = False
@@ -38,6 +39,10 @@ class Definition:
         if "dropout" in model:
             model["dropout"] = _NULL
         return cls(parts | {"truncation": _NULL, "padding": _NULL}, model)
+
+    def with_added(self, tokens: list[AddedToken]) -> "Definition":
+        added = (self.part("added_tokens") or []) + tokens
+        return Definition(self.parts | {"added_tokens": msgspec.Raw(msgspec.json.encode(added))}, self.model)
 
     def part(self, name: str) -> Any:
         return msgspec.json.decode(self.parts.get(name, _NULL))

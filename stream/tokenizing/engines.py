@@ -127,8 +127,12 @@ _PROBES = [
 ]
 
 
-def _probe(engine: Engine, reference: Engine, definition: Definition) -> None:
+def _probe(engine: Engine, reference: TokenizersEngine, definition: Definition) -> None:
     """Raise unless `engine` gives the reference's ids, on awkward text and around each kind of added token."""
+    for token in definition.added_tokens():
+        # fastokens keeps a stored id, where tokenizers numbers added tokens anew.
+        if reference.native.token_to_id(token.content) != token.id:
+            raise ValueError(f"tokenizers gives {token.content!r} another id than the stored one")
     kinds = {
         (token.special, token.single_word, token.lstrip, token.rstrip, token.normalized, token.content.isascii()): token
         for token in definition.added_tokens()

@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import msgspec
@@ -10,8 +11,8 @@ import msgspec
 from stream.batches import Vocabulary
 from stream.errors import BadRecord, SettingsError, StreamError
 from stream.settings import LARGEST_ID, Settings
-from stream.tokenizing.definition import Definition
-from stream.tokenizing.engines import Engine, load_engines
+from stream.tokenizing.definition import AddedToken, Definition
+from stream.tokenizing.engines import load_engines
 from stream.tokenizing.finder import TokenFinder
 from stream.tokenizing.model_files import find_model_files
 
@@ -23,33 +24,45 @@ class Tokenizer:
         self._settings = settings
         self.files = find_model_files(settings.tokenizer)
         try:
-            self.definition = Definition.parse(self.files.definition)
+            stored = Definition.parse(self.files.definition)
+            self._configured = self._configured_tokens(stored)
+            self.definition = stored.with_added(self._configured) if self._configured else stored
             self.reference, self.engine = load_engines(self.definition, settings.engine)
+            if stray := [token for token in self._configured if self.token_id(token.content) != token.id]:
+                raise ValueError(f"tokenizer_config.json gives {stray[0].content!r} an id that it cannot have")
             self.added_tokens = self.definition.added_tokens()
             self.prefix, self.suffix = self._own_tokens()
         except StreamError:
             raise
         except Exception as error:  # tokenizers raises plain Exceptions.
             raise SettingsError(f"--tokenizer {self.files.name}: not a usable tokenizer.json: {error}") from error
+        self._ignores_case = "(?i" in str(self.definition.part("pre_tokenizer"))
         self.special = TokenFinder(token.content for token in self.added_tokens if token.special)
         self.vocabulary = Vocabulary(self._size(), self._find_eos(), self.engine.name)
 
     def encode(self, texts: list[str], parse_special: bool) -> Sequence[bytes | BadRecord]:
         """Each text's ids as int32 bytes, with no token added, or why it has none."""
         try:
-            return self.engine.encode(texts, parse_special)
+            return self._encode_exactly(texts, parse_special)
         except Exception:
             # One text must not fail its batch, or the output would depend on where batches are cut.
             return [self._encode_alone(text, parse_special) for text in texts]
 
     def _encode_alone(self, text: str, parse_special: bool) -> bytes | BadRecord:
-        engines: list[Engine] = [self.engine, self.reference]
-        for engine in engines:
-            try:
-                return engine.encode([text], parse_special)[0]
-            except Exception as error:
-                cause = str(error)
-        return BadRecord("cannot-tokenize", f"the tokenizer fails on this text: {cause}")
+        with suppress(Exception):
+            return self._encode_exactly([text], parse_special)[0]
+        try:
+            return self.reference.encode([text], parse_special)[0]
+        except Exception as error:
+            return BadRecord("cannot-tokenize", f"the tokenizer fails on this text: {error}")
+
+    def _encode_exactly(self, texts: list[str], parse_special: bool) -> list[bytes]:
+        encoded = self.engine.encode(texts, parse_special)
+        # In a regex that ignores case, only tokenizers takes a long s for an s.
+        if self._ignores_case and self.engine is not self.reference:
+            for place in [place for place, text in enumerate(texts) if "ſ" in text]:
+                [encoded[place]] = self.reference.encode([texts[place]], parse_special)
+        return encoded
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self.reference.native.token_to_id(token)
@@ -70,8 +83,15 @@ class Tokenizer:
 
     def fingerprint(self) -> str:
         """A digest of all that decides the ids of a text, the engine apart."""
-        facts = repr((self.vocabulary.eos_id, sorted(self.files.named_tokens().items())))
-        return hashlib.sha256(self.files.definition + facts.encode()).hexdigest()
+        facts = self.vocabulary.eos_id, sorted(self.files.named_tokens().items()), self._configured
+        return hashlib.sha256(self.files.definition + msgspec.json.encode(facts)).hexdigest()
+
+    def _configured_tokens(self, stored: Definition) -> list[AddedToken]:
+        """The added tokens that only tokenizer_config.json declares. transformers adds these on loading."""
+        known = {token.content for token in stored.added_tokens()}
+        declared = self.files.config.get("added_tokens_decoder") or {}
+        tokens = [msgspec.convert(token | {"id": int(id)}, AddedToken) for id, token in declared.items()]
+        return sorted((token for token in tokens if token.content not in known), key=lambda token: token.id)
 
     def _own_tokens(self) -> tuple[bytes, bytes]:
         # A text with no ids would not show on which side of it the added ones go.
