@@ -4,6 +4,7 @@ import copy
 import datetime
 import threading
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,8 @@ from stream.settings import Settings
 from stream.state import Ledger, RunState, TokenizerFacts, settings_changes, tokenizer_change
 from stream.stats import Stats
 from stream.threads import Channel, start_thread
-from stream.tokenizing.encoder import Encoder, load_tokenizer
+from stream.tokenizing.encoder import Encoder
+from stream.tokenizing.loading import load_tokenizer
 
 if TYPE_CHECKING:
     from stream.tokenizing.tokenizer import Tokenizer
@@ -30,12 +32,14 @@ if TYPE_CHECKING:
 class Control:
     """An owner's hold on a run: to watch it, and to stop it from another thread or a signal handler.
 
-    `reports` are files that the owner will write, which must not be inputs either.
+    `reports` are files that the owner will write, which must not be inputs either. `loading` is the run's tokenizer,
+    if the owner has already begun on it.
     """
 
     def __init__(self, watch: Callable[[Reading], None] | None = None, reports: tuple[Any, ...] = ()) -> None:
         self.reports = reports
         self.watch = watch or LogProgress()
+        self.loading: Future[Tokenizer | None] | None = None
         self.stopping = False
         self.stats = Stats()
         self.threads: list[threading.Thread] = []
@@ -148,7 +152,8 @@ class Pipeline:
 
     def _encode(self) -> Iterator[Batch[Sequence] | None]:
         settings = self.settings
-        tokenizer = load_tokenizer(settings)
+        loading = self._control.loading
+        tokenizer = loading.result() if loading else load_tokenizer(settings)
         if self._resumable and tokenizer:
             self._tokenizer = _facts(tokenizer, settings)
         saved = self._saved

@@ -33,7 +33,8 @@ from stream.reading.reader import Reader
 from stream.records import Sequence
 from stream.settings import PathLike, Settings
 from stream.stats import Stats
-from stream.tokenizing.encoder import Encoder, load_tokenizer
+from stream.tokenizing.encoder import Encoder
+from stream.tokenizing.loading import load_tokenizer
 
 __all__ = ["fit", "normalize", "pack", "parse", "read", "tokenize", "write"]
 

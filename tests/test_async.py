@@ -191,7 +191,7 @@ def test_an_endless_source_waits_for_a_slow_consumer():
             return seen[-50:] == seen[-1:] * 50
 
         wait_until(has_stopped)
-    assert next(drawn) < 2000
+    assert next(drawn) < 3000
     assert not own_threads()
 
 

@@ -66,9 +66,14 @@ def pack(**flags: Any) -> None:
       streampack pack corpus.jsonl.gz --tokenizer ./model --pack-size 4096 -o corpus.bin
       streampack pack chats.json --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --pack-size 2048 -o sft.parquet
     """
+    from stream.tokenizing.loading import begin_loading
+
+    settings = Settings(**{declared.name: flags.pop(declared.name, None) for declared in dataclasses.fields(Settings)})
+    loading = None if flags["ray"] else begin_loading(settings)
+
     from stream.cli.packing import run_pack
 
-    run_pack(**flags)
+    run_pack(settings, loading, **flags)
 
 
 @streampack.command()

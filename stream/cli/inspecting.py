@@ -12,7 +12,7 @@ from stream.errors import SettingsError, printable
 from stream.folder.dataset import Folder, is_folder, read_single
 from stream.packing.bins import Bin
 from stream.settings import Settings
-from stream.tokenizing.encoder import load_tokenizer
+from stream.tokenizing.loading import load_tokenizer
 
 Decode = Callable[[list[int]], str]
 

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ _STALLED_SECONDS = 1.5
 
 
 def run_pack(
+    settings: Settings,
+    loading: Future[Any] | None,
     inputs: tuple[str, ...],
     output: str | None,
     out_dir: str | None,
@@ -34,9 +37,8 @@ def run_pack(
     ray_shards: int | None,
     stats: str | None,
     quiet: bool,
-    **options: Any,
 ) -> None:
-    began, settings, source = time.monotonic(), Settings(**options), list(inputs) or ["-"]
+    began, source = time.monotonic(), list(inputs) or ["-"]
     output = None if output == "-" else output
     if output is not None and out_dir is not None:
         raise SettingsError("-o and --out-dir contradict each other")
@@ -55,6 +57,7 @@ def run_pack(
     shards, signals = 1, list[int]()
     with _progress_bar(shows_bar) as watch:
         control = Control(watch, reports=(stats,))
+        control.loading = loading
         _stop_on_signals(control, signals, may_stall=out_dir is None and not (output and _is_regular(output)))
         try:
             if out_dir is None:

@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -90,8 +89,12 @@ class Packer:
             self._rejects = RejectsFile(self._settings.rejects, self._rejects_bytes)
         if batch.records and not self.stats.records_packed:
             self._settle_layout(batch)
-        self._account(batch)
-        self._place(self._shuffle.exchange(batch.records) if self._shuffle else batch.records)
+        slots = self._slots(batch.records)
+        self._account(batch, sum(slots) + self.layout.shift * len(slots))
+        if self._shuffle:
+            self._place(self._shuffle.exchange(batch.records))
+        else:
+            self._emit(self._manager.extend(slots, batch.records))
         if batch.records and self._waiting_since is None:
             self._waiting_since = time.monotonic()
         if batch.progress is not None:
@@ -138,7 +141,7 @@ class Packer:
         size = vocabulary.size if vocabulary else None
         self.layout = msgspec.structs.replace(self.layout, pad_id=pad_id, masked=masked, vocab_size=size)
 
-    def _account(self, batch: Batch[Sequence]) -> None:
+    def _account(self, batch: Batch[Sequence], tokens: int) -> None:
         stats = self.stats
         stats.shape = stats.shape or batch.shape
         if self._settings.template_date and stats.shape in ("messages", "sharegpt"):
@@ -158,12 +161,14 @@ class Packer:
             stats.records_dropped = dropped  # Replaced whole, since another thread may be reading it.
             if self._rejects:
                 self._rejects.append(rejects)
-        kept = _tokens(batch.records)
-        stats.tokens_in += kept + stats.tokens_dropped - dropped_before
+        stats.tokens_in += tokens + stats.tokens_dropped - dropped_before
+
+    def _slots(self, sequences: list[Sequence]) -> list[int]:
+        shift = self.layout.shift
+        return [len(each.ids) // ID_BYTES - shift for each in sequences]
 
     def _place(self, sequences: list[Sequence]) -> None:
-        shift = self.layout.shift
-        self._emit(self._manager.extend([len(each.ids) // ID_BYTES - shift for each in sequences], sequences))
+        self._emit(self._manager.extend(self._slots(sequences), sequences))
 
     def _flush(self) -> None:
         if self._shuffle:
@@ -174,7 +179,7 @@ class Packer:
     def _emit(self, groups: list[Group]) -> None:
         stats = self.stats
         sequences = list(chain.from_iterable(groups))
-        tokens = _tokens(sequences)
+        tokens = sum([len(each.ids) for each in sequences]) // ID_BYTES
         stats.bins += len(groups)
         stats.sequences += len(sequences)
         stats.tokens_out += tokens
@@ -182,10 +187,6 @@ class Packer:
         stats.slots_used += tokens - self.layout.shift * len(sequences)
         stats.fill = stats.slots_used / max(stats.bins * self.layout.pack_size, 1)
         self.ready.extend(groups)
-
-
-def _tokens(sequences: list[Sequence]) -> int:
-    return sum(map(len, map(attrgetter("ids"), sequences))) // ID_BYTES
 
 
 def nothing_packed(stats: Stats, first: Reject | None) -> DataError:

@@ -13,7 +13,9 @@ from stream.threads import TICK
 
 log = logging.getLogger("stream")
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 2 << 20
+# The most that Linux grants an ordinary user.
+_PIPE_BYTES = 1 << 20
 IDLE = b""
 
 Chunks = Generator[bytes, None, None]
@@ -25,7 +27,7 @@ def local_chunks(name: str) -> Chunks:
     descriptor = os.dup(0) if name == STDIN else os.open(name, os.O_RDONLY | os.O_NONBLOCK)
     try:
         with suppress(OSError, AttributeError):  # Only pipes on Linux can grow.
-            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         poller = select.poll()
         poller.register(descriptor, select.POLLIN)
         wait = 0.0
@@ -70,7 +72,7 @@ def gathered(chunks: Iterator[bytes]) -> Chunks:
             if chunk:
                 held.append(chunk)
                 size += len(chunk)
-            if held and (size >= CHUNK_BYTES or not chunk):
+            if held and (size > CHUNK_BYTES * 0.75 or not chunk):
                 whole, held, size = b"".join(held), [], 0
                 yield whole
             if not chunk:

@@ -52,7 +52,7 @@ class Zstd:
     def feed(self, data: bytes) -> Iterator[bytes]:
         if self._decoder is None:
             context = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-            self._decoder = context.decompressobj(write_size=2 * CHUNK_BYTES, read_across_frames=True)
+            self._decoder = context.decompressobj(write_size=CHUNK_BYTES, read_across_frames=True)
         view = memoryview(self._held + data if self._held else data)
         start, position, blocks = 0, self._skip, 0
         try:

@@ -64,16 +64,16 @@ class LineFramer:
             if self._held:
                 lines[0] = b"".join((self._held, lines[0]))
                 self._held = bytearray()
-            yield self._frames(lines)
+            yield self._frames(lines, may_be_large=len(lines[0]) + len(chunk) > self._limit)
         self._held += unfinished
         if len(self._held) > self._limit + 1:  # One more byte may be the CR of a CRLF.
             self._held, self._discarding = bytearray(), True
             yield Frames([self._line], [too_large(self._limit)])
 
-    def _frames(self, lines: list[bytes]) -> Frames:
+    def _frames(self, lines: list[bytes], may_be_large: bool) -> Frames:
         first = self._line
         self._line += len(lines)
-        if max(map(len, lines)) <= self._limit and not any(map(bytes.isspace, lines)):
+        if not (may_be_large and max(map(len, lines)) > self._limit) and not any(map(bytes.isspace, lines)):
             return Frames(list(range(first, self._line)), lines)  # type: ignore[arg-type]
         frames = Frames([], [])
         for number, line in enumerate(lines, first):

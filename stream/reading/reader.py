@@ -29,7 +29,7 @@ from stream.threads import TICK
 log = logging.getLogger("stream")
 
 # With the size of a chunk, this bounds a batch.
-_MOST_RECORDS = 8192
+_MOST_RECORDS = 16_384
 
 # None says that there is nothing yet, and is the consumer's chance to stop.
 Batches = Generator[Batch[Raw] | None, None, None]

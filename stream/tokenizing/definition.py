@@ -1,6 +1,7 @@
 """A tokenizer.json, read just far enough to choose an engine and to switch off what would cut, pad or vary."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -49,6 +50,12 @@ class Definition:
 
     def added_tokens(self) -> list[AddedToken]:
         return msgspec.json.decode(self.parts.get("added_tokens", _NULL), type=list[AddedToken] | None) or []
+
+    @cached_property
+    def largest_model_id(self) -> int:
+        """Ids may have gaps, so counting tokens would not do."""
+        vocab = msgspec.json.decode(self.model["vocab"], type=dict[str, int] | list[msgspec.Raw])
+        return len(vocab) - 1 if isinstance(vocab, list) else max(vocab.values(), default=0)
 
     def pre_tokenizers(self) -> list[str]:
         """The types of the pre-tokenizers, in order."""

@@ -14,15 +14,6 @@ if TYPE_CHECKING:
     from stream.tokenizing.tokenizer import Tokenizer
 
 
-def load_tokenizer(settings: Settings) -> "Tokenizer | None":
-    """The tokenizer of `settings`, if they name one. The engines are imported only then."""
-    if settings.tokenizer is None:
-        return None
-    from stream.tokenizing.tokenizer import Tokenizer
-
-    return Tokenizer(settings)
-
-
 class Encoder:
     def __init__(self, settings: Settings, tokenizer: "Tokenizer | None") -> None:
         self._settings = settings

@@ -80,7 +80,6 @@ class FastokensEngine:
 
 def load_engines(definition: Definition, choice: str) -> tuple[TokenizersEngine, Engine]:
     """The reference engine, and the one to encode with: `fastokens` only if it passes the probe."""
-    text = definition.to_json()
     if choice == "auto" and not _suits_fastokens(definition):
         choice = "tokenizers"
     if "tokenizers" in forked_engines:
@@ -92,11 +91,12 @@ def load_engines(definition: Definition, choice: str) -> tuple[TokenizersEngine,
         log.warning("using the slower tokenizers engine: %s", problem)
         choice = "tokenizers"
     if choice == "tokenizers":
-        reference = TokenizersEngine(text)
+        reference = TokenizersEngine(definition.to_json())
         return reference, reference
     with ThreadPoolExecutor(1, "streampack-load") as pool:
         loading: Future[Engine] = pool.submit(FastokensEngine, definition.for_fastokens().to_json())
-        reference = TokenizersEngine(text)
+        reference = TokenizersEngine(definition.to_json())
+        definition.largest_model_id  # noqa: B018 (needed later, and free while fastokens loads)
     try:
         _probe(loading.result(), reference, definition)
     except Exception as error:
@@ -105,6 +105,16 @@ def load_engines(definition: Definition, choice: str) -> tuple[TokenizersEngine,
         log.debug("not using fastokens: %s", error)
         return reference, reference
     return reference, loading.result()
+
+
+def spare_a_core(definition: Definition) -> None:
+    """With GPT-2's regex fastokens costs what the other stages do, and gains from leaving them one of two cores.
+
+    The setting holds for the whole process, so it is only for the command.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if cores == 2 and definition.pre_tokenizers() == ["ByteLevel"]:
+        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
 
 
 def _suits_fastokens(definition: Definition) -> bool:

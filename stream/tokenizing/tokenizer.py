@@ -12,7 +12,7 @@ from stream.batches import Vocabulary
 from stream.errors import BadRecord, SettingsError, StreamError
 from stream.settings import LARGEST_ID, Settings
 from stream.tokenizing.definition import AddedToken, Definition
-from stream.tokenizing.engines import load_engines
+from stream.tokenizing.engines import load_engines, spare_a_core
 from stream.tokenizing.finder import TokenFinder
 from stream.tokenizing.model_files import find_model_files
 
@@ -20,13 +20,15 @@ from stream.tokenizing.model_files import find_model_files
 class Tokenizer:
     """The tokenizer that `settings` name. `prefix` and `suffix` are the ids that it puts around any text."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, owns_process: bool = False) -> None:
         self._settings = settings
         self.files = find_model_files(settings.tokenizer)
         try:
             stored = Definition.parse(self.files.definition)
             self._configured = self._configured_tokens(stored)
             self.definition = stored.with_added(self._configured) if self._configured else stored
+            if owns_process:
+                spare_a_core(self.definition)
             self.reference, self.engine = load_engines(self.definition, settings.engine)
             if stray := [token for token in self._configured if self.token_id(token.content) != token.id]:
                 raise ValueError(f"tokenizer_config.json gives {stray[0].content!r} an id that it cannot have")
@@ -106,12 +108,8 @@ class Tokenizer:
         raise ValueError("cannot tell which tokens its post-processor adds")
 
     def _size(self) -> int:
-        """One more than the largest id. Ids may have gaps, so counting tokens would not do."""
-        vocab = self.definition.model["vocab"]
-        is_list = bytes(memoryview(vocab)[:1]) == b"["
-        ids = [self.reference.native.get_vocab_size() - 1] if is_list else list(msgspec.json.decode(vocab).values())
-        ids += [self.token_id(token.content) or 0 for token in self.added_tokens]
-        largest = max(*ids, *array("i", self.prefix + self.suffix), 0)
+        added = [self.token_id(token.content) or 0 for token in self.added_tokens]
+        largest = max(self.definition.largest_model_id, *added, *array("i", self.prefix + self.suffix), 0)
         if largest > LARGEST_ID:
             raise SettingsError(f"--tokenizer {self.files.name}: id {largest} does not fit in 32 bits")
         return int(largest) + 1
