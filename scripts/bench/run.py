@@ -21,8 +21,8 @@ from stream.reading.decompress import decompressed
 from stream.reading.framing import framed
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-SECTIONS = ["peers", "shapes", "engines", "normalizers", "chat", "packing", "density", "memory"]
-CHAT_ROWS, PEER_CHAT_ROWS = 60_000, 3_000
+SECTIONS = ["peers", "shapes", "engines", "normalizers", "chat", "turns", "packing", "density", "memory"]
+CHAT_ROWS, PEER_CHAT_ROWS = 45_000, 2_100
 
 
 def records(file: Path) -> Iterator[dict[str, Any]]:
@@ -156,12 +156,22 @@ class Benchmark:
         def shards(extra: str, stats: str = "stats") -> str:
             return self.pack(f"{flags} --out-dir out {extra}", file=chats, model=model, python=self.old, stats=stats)
 
-        by_hand = f"{shards('--shard 0/2', 'stats0')} & {shards('--shard 1/2', 'stats1')} && wait $!"
+        one_thread = "export RAYON_NUM_THREADS=1 FASTOKENS_BPE_THREADS=1"
+        by_hand = f"{one_thread}; {shards('--shard 0/2', 'stats0')} & {shards('--shard 1/2', 'stats1')} && wait $!"
         contenders = [Contender("one process", shards("")), Contender("two shards by hand", by_hand)]
         contenders.append(Contender("two shards on Ray", shards("--ray --ray-shards 2")))
         race(contenders, min(self.arguments.rounds, 3), 0)
         rows = [[each.name, f"{each.median('seconds'):.1f}", f"{contenders[0].over(each):.2f}"] for each in contenders]
         table("The same chats under qwen3, in shards", ["Run", "Seconds", "Speed-up"], rows)
+
+    def turns(self) -> None:
+        pair = [{"role": role, "content": "A turn of a few words."} for role in ("user", "assistant")]
+        rows = []
+        for turns in (10, 1_000, 20_000):
+            file = self.write("turns", [{"messages": pair * (turns // 2)}] * (400_000 // turns))
+            run = Contender("turns", self.pack("--pack-size 1000000 -o out.jsonl", file=file, model=SMOL)).run()
+            rows.append([f"{turns:,}", f"{run.seconds:.1f}"])
+        table("400,000 turns in chats of different lengths", ["Turns in a chat", "Seconds"], rows)
 
     def packing(self) -> None:
         results = self.results("packers")
