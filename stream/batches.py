@@ -75,6 +75,8 @@ class Batch(Generic[Record]):
     # (line, counter in Stats, amount), for what a stage did to a record that it kept.
     notes: list[tuple[int, str, int]] = field(default_factory=list)
     unit: Literal["line", "record"] = "line"
+    # The bytes that the records had as JSON, by which queues are bounded.
+    weight: int = 0
     shape: Shape | None = None
     vocabulary: Vocabulary | None = None
     progress: Progress | None = None

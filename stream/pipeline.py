@@ -28,6 +28,13 @@ from stream.tokenizing.loading import load_tokenizer
 if TYPE_CHECKING:
     from stream.tokenizing.tokenizer import Tokenizer
 
+# A queue takes batches until it holds this much input.
+_QUEUED_BYTES = 3 << 20
+
+
+def _weight(batch: Batch[Any]) -> int:
+    return max(batch.weight, 1 << 18)
+
 
 class Control:
     """An owner's hold on a run: to watch it, and to stop it from another thread or a signal handler.
@@ -60,6 +67,7 @@ class Pipeline:
         resumable: bool = False,
         saved: RunState | None = None,
         outputs: tuple[Any, ...] = (),
+        lookahead: int = _QUEUED_BYTES,
         loop_token: Any = None,
     ) -> None:
         ledger = saved and saved.ledger
@@ -80,8 +88,8 @@ class Pipeline:
         if saved and saved.buffers:
             self.packer.restore(saved.ledger.layout, saved.ledger.stats, saved.buffers)
         self._tokenizer: TokenizerFacts | None = None
-        self._parsed: Channel[Batch[Any]] = Channel(2)
-        self._encoded: Channel[Batch[Sequence]] = Channel(2)
+        self._parsed: Channel[Batch[Any]] = Channel(_QUEUED_BYTES)
+        self._encoded: Channel[Batch[Sequence]] = Channel(lookahead)
         # Held while the packer changes, so that another thread can take a state or a bin in between.
         self.lock = threading.Lock()
         # The tokenizer has loaded, and is the one that any saved state was made with.
@@ -106,11 +114,14 @@ class Pipeline:
         """
         control, fit = self._control, Fitter(self.settings)
         control.threads += [
-            start_thread("tokenize", lambda: self._encoded.fill(self._encode()), self._encoded.close),
-            start_thread("read", lambda: self._parsed.fill(self._parse()), self._parsed.close),
+            start_thread("tokenize", lambda: self._encoded.fill(self._encode(), _weight), self._encoded.close),
+            start_thread("read", lambda: self._parsed.fill(self._parse(), _weight), self._parsed.close),
         ]
         try:
             import stream.packing.bins  # noqa: F401 (every consumer needs NumPy, and the tokenizer is still loading)
+
+            if self._resumable:
+                import importlib.metadata  # noqa: F401 (likewise, for the engine's version)
 
             for batches in self._encoded.takes():
                 if control.stopping:

@@ -186,6 +186,7 @@ def density(*samples: str) -> Result:
     import lightbinpack
 
     import stream
+    from stream.packing.shuffle import ShuffleBuffer
 
     result = {}
     for sample in ("uniform:1024:drop", *samples):
@@ -194,11 +195,13 @@ def density(*samples: str) -> Result:
         pool = range(1, 501) if file == "uniform" else map(int, Path(file).read_text().split())
         drawn = random.Random(0).choices([n for n in pool if n <= size or overlong == "split"], k=200_000)
         lengths = [min(size, length - start) for length in drawn for start in range(0, length, size)]
+        shuffle = ShuffleBuffer(len(lengths), "0")
         packings = (
             stream.pack_lengths(lengths, size),
             stream.pack_lengths(lengths, size, strategy="first-fit"),
             lightbinpack.ffd(lengths, size),
             stream.pack_lengths(sorted(lengths), size),
+            stream.pack_lengths(shuffle.exchange(sorted(lengths)) + shuffle.drain(), size),
         )
         least = -(-sum(lengths) // size)
         result[f"{Path(file).stem}, {size}"] = [sum(1 for _ in bins) / least - 1 for bins in packings]

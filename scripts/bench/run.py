@@ -185,7 +185,14 @@ class Benchmark:
     def density(self) -> None:
         samples = [shlex.quote(str(Path(sample).resolve())) for sample in self.arguments.lengths]
         [result] = self.results("density", *samples, rounds=1)
-        header = ["Lengths, pack size", "top-off", "first-fit", "lightbinpack ffd", "top-off, sorted input"]
+        header = [
+            "Lengths, pack size",
+            "top-off",
+            "first-fit",
+            "lightbinpack ffd",
+            "top-off, sorted input",
+            "sorted, --shuffle",
+        ]
         table("Excess", header, ([name, *(f"{each:.3%}" for each in found)] for name, found in result.items()))
 
     def memory(self) -> None:

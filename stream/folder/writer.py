@@ -24,6 +24,8 @@ from stream.stats import Stats
 log = logging.getLogger("stream")
 
 _PART_TOKENS = 1 << 25
+# Enough for tokenizing to go on while a part is hashed and synced.
+_LOOKAHEAD_BYTES = 20 << 20
 
 
 def folder_settings(settings: Settings) -> Settings:
@@ -50,7 +52,14 @@ def write_folder(source: Any, settings: Settings, out_dir: PathLike, control: Co
             raise ResumeError(f"{location}: this folder is finished, so --follow cannot add to it")
         saved = RunState(ledger=last.manifest, buffers=last.buffers) if last else None
         pipeline = Pipeline(
-            source, settings, control, resumable=True, saved=saved, outputs=(location,), loop_token=loop_token
+            source,
+            settings,
+            control,
+            resumable=True,
+            saved=saved,
+            outputs=(location,),
+            lookahead=_LOOKAHEAD_BYTES,
+            loop_token=loop_token,
         )
         stack.enter_context(closing(pipeline.packer))
         turns = stack.enter_context(closing(pipeline.turns()))

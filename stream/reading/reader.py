@@ -8,6 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
+from operator import length_hint
 from typing import IO, Any
 
 from msgspec.structs import replace
@@ -175,7 +176,8 @@ class Reader:
                 if mark.stride > 1:
                     mine = [place for place in range(len(numbers)) if (first + place) % mark.stride in mark.residues]
                     numbers, records = [numbers[place] for place in mine], [records[place] for place in mine]
-                yield Batch(each.label, numbers, records, unit=unit, progress=Progress(index, mark, before))
+                weight, progress = sum(map(length_hint, records)), Progress(index, mark, before)
+                yield Batch(each.label, numbers, records, unit=unit, weight=weight, progress=progress)
         if line < saved.line:
             raise changed
         yield Batch(each.label, progress=Progress(index, replace(mark, done=True)))
