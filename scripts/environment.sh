@@ -15,7 +15,7 @@ environment() {
     fi
     shift
     echo "== installing $*" >&2
-    "$bin/pip" install --quiet --disable-pip-version-check "$@" >&2
+    "$bin/pip" install --quiet --disable-pip-version-check --no-warn-conflicts "$@" >&2
 }
 
 # Unpacks the released wheels whose readers the tests load. Installing them would bring in their GPU stacks.

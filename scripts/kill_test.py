@@ -1,6 +1,6 @@
 """Kills the real command at random moments, and checks that every job still ends with an unbroken run's bytes.
 
-python scripts/kill_test.py [--kills 200] [--seed 0]
+python scripts/kill_test.py [--kills 200] [--seed 0]   (needs the parquet extra)
 """
 
 import argparse
