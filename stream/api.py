@@ -1,13 +1,16 @@
 """`pack`, `pack_to_file` and `pack_to_folder`: the async shell around a pipeline that runs in threads."""
 
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import closing
 from types import TracebackType
 from typing import Any, Self
 
+import anyio
 import msgspec
+from anyio.lowlevel import checkpoint_if_cancelled, current_token
 
 from stream.errors import ResumeError, Stopped
 from stream.packing.bins import Bin
@@ -18,6 +21,9 @@ from stream.settings import PathLike, Settings
 from stream.state import RunState, load
 from stream.stats import Stats
 from stream.threads import TICK, start_thread, until
+
+# Each turn of the event loop gives up the GIL, and getting it back from the stages costs more than many bins.
+_YIELD_SECONDS = 0.002
 
 
 class _Worker:
@@ -90,6 +96,7 @@ class PackRun:
         self._saved: RunState | None = None
         self._worker = _Worker()
         self._started = False
+        self._yield_due = 0.0
         weakref.finalize(self, self._worker.control.stop)
 
     @property
@@ -130,9 +137,13 @@ class PackRun:
     async def __anext__(self) -> Bin:
         worker = self._worker
         if not self._started:
-            self._start(_loop_token())
+            self._start(current_token())
         # Nothing is awaited once a bin has been taken, so a cancellation cannot lose one.
-        await until(worker.has_news)
+        if worker.has_bin() and time.monotonic() < self._yield_due:
+            await checkpoint_if_cancelled()
+        else:
+            await until(worker.has_news)
+            self._yield_due = time.monotonic() + _YIELD_SECONDS
         if worker.ended and not worker.has_bin():
             await until(lambda: _have_ended(worker.control))
         if (packed := worker.pop()) is None:
@@ -185,15 +196,7 @@ class PackRun:
         self.close()
 
 
-def _loop_token() -> Any:
-    import anyio.lowlevel
-
-    return anyio.lowlevel.current_token()
-
-
 async def _stop(control: Control) -> None:
-    import anyio
-
     control.stop()
     with anyio.CancelScope(shield=True):
         await until(lambda: _have_ended(control))
@@ -223,7 +226,7 @@ async def pack_to_folder(source: Any, out_dir: PathLike, **options: Any) -> Stat
 
 
 async def _in_thread(write: Callable[..., Stats], source: Any, settings: Settings, place: PathLike) -> Stats:
-    control, token = Control(), _loop_token()
+    control, token = Control(), current_token()
     results: list[Stats] = []
     errors: list[BaseException] = []
 

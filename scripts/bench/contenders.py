@@ -3,6 +3,7 @@
 Each prints one JSON object. Token counts include one EOS for each text, as streampack's do.
 """
 
+import gc
 import json
 import os
 import random
@@ -176,6 +177,9 @@ def packers() -> Result:
     }
     result = {}
     for name, (pack, lengths, size) in cases.items():
+        # Otherwise whichever packer makes lists would pay for collections that walk all of torch.
+        gc.collect()
+        gc.freeze()
         seconds, count = _timed(lambda: len(pack(lengths, size)))  # noqa: B023
         result[name] = [seconds, len(lengths), count, -(-sum(lengths) // size)]
     return result
