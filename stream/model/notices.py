@@ -10,6 +10,7 @@ NoticeKind = Literal[
     "rating-not-applied",
     "arguments-not-json",
     "answers-in-a-row",
+    "prompt-repeated",
     "last-reasoning-lost",
     "earlier-reasoning-lost",
     "empty-reasoning-trained",
@@ -38,6 +39,10 @@ ADVICE: dict[NoticeKind, str] = {
     ),
     "arguments-not-json": "the arguments of a call are no JSON object, and are trained as they are; check the data",
     "answers-in-a-row": "two of the assistant's turns in a row are trained as two answers; join them if they are one",
+    "prompt-repeated": (
+        "both answers begin with the prompt, which is not trained as part of the chosen one; "
+        "if it belongs there, name that answer with --completion-field"
+    ),
     "last-reasoning-lost": (
         "the template leaves out the last answer's reasoning; "
         "pass a --chat-template that prints it, or write it into the content without markers"

@@ -11,7 +11,16 @@ from stream.model.records import Chat, Completion, Message, content_text
 from stream.parsing import spellings
 from stream.parsing.fields import Record, optional, required
 from stream.parsing.pieces import refuse_media
-from stream.parsing.preferences import Exchange, Side, as_turns, at_last_question, before_answer, ends_in, with_chosen
+from stream.parsing.preferences import (
+    Exchange,
+    Side,
+    as_turns,
+    at_last_question,
+    before_answer,
+    ends_in,
+    repeat_prompt,
+    with_chosen,
+)
 from stream.parsing.switches import is_on, weight_of
 from stream.parsing.tools import drop_stray_nulls, read_tools
 from stream.parsing.turns import TurnReader
@@ -135,6 +144,10 @@ class FineTuningReader:
             prompt: Side | None = before_answer(turns, chosen)
         else:
             prompt = own.prompt if own else self._lone_prompt(record, beside, shape)
+        rejected = beside.get(first_key(beside, spellings.REJECTED_KEYS) or "")
+        if repeat_prompt(prompt, [chosen, rejected]):
+            self.remarks.append(("prompt-repeated", ""))
+            chosen = chosen[len(prompt or "") :]
         return with_chosen(prompt, chosen, as_chat=self._settings.converts_to_chat)
 
     def _stands(self, answer: Side, beside: Record, key: str, shape: Shape) -> bool:

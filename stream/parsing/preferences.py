@@ -31,18 +31,24 @@ def ends_in(answer: Side, chosen: Side) -> bool:
     return len(essences) == 2 and essences[0] == essences[1]
 
 
+def repeat_prompt(prompt: Side | None, answers: list[object]) -> bool:
+    """One answer may begin with the words of its prompt by chance. Where all do, they are whole texts."""
+    return bool(prompt) and all(
+        isinstance(answer, str) and isinstance(prompt, str) and answer.startswith(prompt) for answer in answers
+    )
+
+
 def with_chosen(prompt: Side | None, chosen: Side, *, as_chat: bool) -> Exchange:
     """`prompt` is what the record has beside `chosen`, which may itself repeat it or hold the whole conversation."""
     if isinstance(chosen, str):
         if isinstance(prompt, list):
             return Exchange(prompt, chosen)
-        answer = chosen.removeprefix(prompt or "")
         if not (prompt or chosen).startswith(_HUMAN) or _ASSISTANT not in (prompt or chosen):
             if prompt is None:
                 advice = "name it with --prompt-field, or split it off into a field of its own"
                 raise BadRecord("missing-field", f"the chosen answer has no 'prompt' beside it; {advice}")
-            return Exchange(prompt, answer)
-        return _dialogue((prompt or "") + answer, as_chat)
+            return Exchange(prompt, chosen)
+        return _dialogue((prompt or "") + chosen.removeprefix(prompt or ""), as_chat)
     earlier = prompt if isinstance(prompt, list) else []
     questions = [turn for turn in chosen if turn["role"] == "user"]
     if not questions or (earlier and chosen[0]["role"] == "assistant" and chosen[0] != earlier[0]):

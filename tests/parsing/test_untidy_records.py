@@ -41,6 +41,21 @@ def test_the_chosen_answer_keeps_all_of_its_context_once(record, context):
 
 
 @pytest.mark.parametrize(
+    ("more", "options", "answer", "notes"),
+    [
+        ({"rejected": "Go away."}, {"train_on": "chosen"}, "Hi there!", []),
+        ({}, {"train_on": "chosen"}, "Hi there!", []),
+        ({"rejected": "Hi, go away."}, {"train_on": "chosen"}, " there!", ["prompt-repeated"]),
+        ({"rejected": "Hi, go away."}, {"completion_field": "chosen"}, "Hi there!", []),
+    ],
+)
+def test_an_answer_loses_the_words_of_its_prompt_only_if_both_answers_repeat_them(more, options, answer, notes):
+    result = packed([{"prompt": "Hi", "chosen": "Hi there!", **more}], **options)
+    assert result.shown() == [f"user: Hi¶\nassistant: «{answer}¶»\n"]
+    assert list(result.stats.records_noted) == notes
+
+
+@pytest.mark.parametrize(
     ("record", "answer"),
     [
         ({"prompt": [Q], "completion": json.dumps([A])}, "A¶"),
