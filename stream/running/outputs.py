@@ -44,7 +44,7 @@ def run_to_folder(source: Any, settings: Settings, out_dir: PathLike, host: Host
     """Pack `source` into `out_dir`, from wherever the last run there stopped."""
     settings = folder_settings(settings)
     reports = [os.fspath(path) for path in (settings.rejects, *host.protected_paths) if path is not None]
-    with claim_folder(out_dir, settings, reports) as folder:
+    with claim_folder(out_dir, settings, reports, lambda: host.stop.is_set) as folder:
         saved = folder.saved
         dated = replace(settings, template_date=settings.template_date or host.date)
         plan = make_plan(source, dated, (folder.location, *host.protected_paths), saved, folder.sibling)

@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Protocol
@@ -37,7 +37,8 @@ class Store(Protocol):
     def remove(self, name: str) -> None: ...
 
 
-def open_store(location: PathLike) -> Store:
+def open_store(location: PathLike, stopping: Callable[[], bool] = lambda: False) -> Store:
+    """Once `stopping` is true, a store that does not answer raises Stopped."""
     if is_url(os.fspath(location)):
         from stream.storage.remote_store import RemoteStore
 

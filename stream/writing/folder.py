@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -58,12 +58,14 @@ class ClaimedFolder:
 
 
 @contextmanager
-def claim_folder(out_dir: PathLike, settings: Settings, reports: list[str]) -> Iterator[ClaimedFolder]:
+def claim_folder(
+    out_dir: PathLike, settings: Settings, reports: list[str], stopping: Callable[[], bool]
+) -> Iterator[ClaimedFolder]:
     """`reports` are the other files that the run writes, which may lie in the folder."""
     location, names = os.fspath(out_dir), Names(*settings.share)
     with ExitStack() as stack:
         with io_errors(location, "write to it"):
-            store = open_store(location)
+            store = open_store(location, stopping)
             refuse_foreign(store, location, names, reports)
             scratch = stack.enter_context(store.claim(names.private))
             committer = Committer(store, location, names)
