@@ -46,6 +46,10 @@ class ResumeError(StreamError):
     """A folder or saved state that this run cannot continue."""
 
 
+class FeedError(DataError, ResumeError):
+    """A change to followed files after which a record could be lost or packed twice. Either kind of run may meet it."""
+
+
 class BadRecord(Exception):
     """Why one record is left out. Stages turn it into a reject, so it never reaches a user.
 

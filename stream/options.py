@@ -57,6 +57,7 @@ class Options(TypedDict, total=False):
     format: FormatName | None
     sources: bool
     part_bins: int | None
+    append: bool
     follow: bool
     max_wait: float | None
     shard: tuple[int, int] | str | None

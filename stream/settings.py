@@ -172,7 +172,10 @@ class Settings:
 
     format: FormatName | None = option(None, "The output format. By default the suffix of -o decides, else jsonl.")
     sources: bool = option(False, "Add each sequence's file, line and first token to its row.")
-    part_bins: int | None = option(None, "Bins in each part of --out-dir. By default 2^25 tokens' worth.", "N", least=1)
+    part_bins: int | None = option(
+        None, "Bins in each part of --out-dir. By default 2^25 tokens' worth, and at least 1,024.", "N", least=1
+    )
+    append: bool = option(False, "Add new inputs to a finished --out-dir.", pinned=False)
 
     follow: bool = option(False, "Keep reading as files grow and appear.", pinned=False)
     max_wait: float | None = option(None, "Emit a bin that has waited this long.", "SECONDS", least=0, pinned=False)

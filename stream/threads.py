@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nullcontext, suppress
 from typing import Any, Generic, Self, TypeVar
 
 from stream.errors import DataError, Stopped
@@ -227,6 +227,25 @@ class Channel(Generic[Item]):
         self._weight -= weight
         self._changes.announce()
         return item
+
+
+class Pacer:
+    """Spaces out a chore, so that it takes at most `share` of the time however long it comes to take."""
+
+    def __init__(self, share: float, least_seconds: float = 0) -> None:
+        self._share = share
+        self._least_seconds = least_seconds
+        self._due = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._due = began + max(self._least_seconds, (time.monotonic() - began) / self._share)
 
 
 def closing_async(items: Any) -> AbstractAsyncContextManager[Any]:

@@ -1,15 +1,18 @@
 """The shards of a folder as one dataset."""
 
+import operator
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 from stream.errors import DataError, ResumeError, io_errors
 from stream.model.bins import Bin
 from stream.settings import PathLike
 from stream.storage.store import Store, open_store
-from stream.stored.codec import decode_manifest
-from stream.stored.manifest import Manifest, Names, Part
+from stream.stored.journal import read_manifests
+from stream.stored.manifest import Manifest, Part
 from stream.stored.parts import read_part
 
 
@@ -24,15 +27,13 @@ class Folder:
 
     @classmethod
     def open(cls, location: PathLike) -> "Folder":
-        location, manifests = os.fspath(location), {}
+        location = os.fspath(location)
         with io_errors(location, "read it"):
             store = open_store(location)
-            for name in sorted(store.sizes()):
-                if (names := Names.of_manifest(name)) and (stored := store.read(name)) is not None:
-                    try:
-                        manifests[names] = decode_manifest(stored, f"{location}/{name}")
-                    except ResumeError as error:
-                        raise DataError(str(error)) from error
+            try:
+                manifests = read_manifests(store, location)
+            except ResumeError as error:
+                raise DataError(str(error)) from error
         if not manifests:
             raise DataError("no manifest.json here, so this is not a folder that streampack wrote", location)
         (first, reference), *_ = manifests.items()
@@ -44,10 +45,8 @@ class Folder:
                 problems.append(f"{who} is unfinished")
             if differences := reference.differences(manifest):
                 problems.append(f"{who} does not match shard {first.shard}/{first.shards}: {differences}")
-        readings: dict[str, tuple[int, int]] = {}
-        for position in (position for manifest in manifests.values() for position in manifest.inputs if position.done):
-            if readings.setdefault(position.name, (position.line, position.crc)) != (position.line, position.crc):
-                problems.append(f"the shards did not read the same records from {position.name}")
+        if first.shards > 1:
+            problems += _unequal_readings(list(manifests.values()))
         return cls(location, store, list(manifests.values()), problems)
 
     def parts(self) -> list[tuple[Manifest, Part]]:
@@ -55,3 +54,23 @@ class Folder:
 
     def read(self, manifest: Manifest, part: Part) -> Iterator[Bin]:
         return read_part(self.store, self.location, manifest.settings["format"], part)
+
+
+def _unequal_readings(manifests: list[Manifest]) -> list[str]:
+    """Shards that interleave the records of an input must have read the same ones."""
+    names: dict[str, None] = {}
+    if any(manifest.followed for manifest in manifests):
+        # Each shard may have last seen a file under another name, so only the records are compared.
+        finished = [[each for each in manifest.inputs if each.line] for manifest in manifests if manifest.complete]
+        readings = [Counter((each.line, each.crc) for each in inputs) for inputs in finished]
+        shared = reduce(operator.and_, readings) if readings else Counter()
+        for inputs, own in zip(finished, readings, strict=True):
+            names |= {each.name: None for each in inputs if own[each.line, each.crc] > shared[each.line, each.crc]}
+        advice = "; if it is still there, run each shard again with --append"
+    else:
+        first: dict[tuple[str, int], tuple[int, int]] = {}
+        for each in (each for manifest in manifests for each in manifest.inputs if each.done):
+            if first.setdefault((each.name, each.append), (each.line, each.crc)) != (each.line, each.crc):
+                names[each.name] = None
+        advice = ""
+    return [f"the shards did not read the same records from {name}{advice}" for name in names]

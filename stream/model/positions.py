@@ -16,13 +16,22 @@ class InputPosition(msgspec.Struct, frozen=True):
     # The last line consumed, and the checksum of the records up to it.
     line: int = 0
     crc: int = 0
+    # All of its `size` has been consumed. A followed file may yet grow.
     done: bool = False
     # This shard takes the records whose number, modulo `stride`, is one of `residues`.
     stride: int = 1
     residues: tuple[int, ...] = (0,)
-    # Under `follow`, these tell a file that is met again under another name.
+    # These tell an input that is met again: under another name when following, or as a replayed stream.
     inode: int | None = None
     first_crc: int | None = None
+    birth: int | None = None
+    # A followed file has been seen to hold more than has been consumed, so to delete it would lose records.
+    behind: bool = False
+    gone: bool = False
+    # The number of the append that added it, or 0.
+    append: int = 0
+    # Where a queue stands, as a Python literal.
+    cursor: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

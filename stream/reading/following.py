@@ -1,51 +1,201 @@
-"""Files that grow while they are read."""
+"""Reads a feed of files that come, grow and go. `identity` says which is which."""
 
+import copy
 import logging
-import re
-from collections.abc import Iterable
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import IO, NamedTuple
 
-from stream.errors import DataError, printable
-from stream.model.positions import InputPosition
-from stream.storage.local import CHUNK_BYTES, IDLE, Chunks
+from msgspec.structs import replace
+
+from stream.errors import BadRecord, FeedError, ResumeError, StreamError, io_errors, printable
+from stream.model.batches import Batch
+from stream.model.positions import BatchPosition, InputPosition
+from stream.reading.frames import FrameSource
+from stream.reading.framing import Raw
+from stream.reading.identity import Known, Roster, as_seen
+from stream.reading.tail import Tail
+from stream.reading.tracking import Batches, Look, Tracker, checksum
+from stream.storage.birth import birth_of
+from stream.storage.inputs import Input
 
 log = logging.getLogger("stream")
 
-
-def followed_chunks(name: str) -> Chunks:
-    """Read for ever, idling at the end. The file is open only during a read, so thousands can be followed."""
-    position, tail, is_gone = 0, b"", False
-    while True:
-        try:
-            with open(name, "rb") as file:
-                file.seek(position - len(tail))
-                if file.read(len(tail)) != tail:
-                    raise DataError("it was cut short or replaced while being followed; write to a new name", name)
-                chunk = file.read(CHUNK_BYTES)
-        except FileNotFoundError:
-            if not is_gone:
-                log.warning("%s is gone; %d bytes of it had been read", printable(name), position)
-            chunk, is_gone = IDLE, True
-        position += len(chunk)
-        tail = (tail + chunk[-256:])[-256:]
-        yield chunk
+# A file's turn ends after this many bytes, so that one whose writer stays ahead cannot keep the others waiting.
+_TURN_BYTES = 4 << 20
+# A file that is left halfway may hold a decompressor's window. Past so many, a turn goes to the file's present end.
+_MOST_HALFWAY = 8
+_FIRST_LOOK_BYTES = 8192
 
 
-class SeenFiles:
-    """Keeps a file from being packed again under another name.
+class _FeedTracker(Tracker):
+    def _see_first(self, first: list[Raw]) -> None:
+        if self.position.first_crc not in (None, crc := checksum(first)):
+            raise self._changed()
+        self.position = replace(self.position, first_crc=crc)
 
-    It is met again if it has an earlier one's first record, and its inode or its name before compression.
+    def _changed(self) -> StreamError:
+        cause = "it was cut short or replaced, and no longer holds the records that were read"
+        advice = "put those back, or to pack it from its start, copy it to a new name and delete it"
+        return FeedError(f"{cause}; {advice}", self.position.name)
+
+
+class _Reading(NamedTuple):
+    tail: Tail
+    tracker: _FeedTracker
+
+    def goes_on_in(self, file: IO[bytes], now: InputPosition) -> bool:
+        """If not, the file is read again from its start, and the checksum of its records decides."""
+        was = self.tracker.position
+        has_only_grown = (now.size or 0) > (was.size or 0) or (now.size, now.stamp) == (was.size, was.stamp)
+        is_same = (now.name, now.inode, now.birth) == (was.name, was.inode, was.birth)
+        return is_same and has_only_grown and self.tail.is_continued_by(file)
+
+
+class Feed:
+    """Gives turns to the files that have something new. `files` are those of earlier runs, among `count` inputs.
+
+    Once the feed `has_ended`, a turn takes a file to its end. A `sealed` one was finished, and may hold nothing new.
     """
 
-    def __init__(self, positions: Iterable[InputPosition] = ()) -> None:
-        self._names: dict[tuple[object, int | None], str] = {}
-        for position in positions:
-            if position.first_crc is not None:
-                self.admit(position)
+    def __init__(
+        self,
+        files: dict[int, InputPosition],
+        count: int,
+        source: FrameSource,
+        look: Look,
+        *,
+        has_ended: bool,
+        sealed: bool,
+    ) -> None:
+        known = [Known(index, position, is_current=position.done) for index, position in files.items()]
+        self._roster = Roster(known, count, _Probe(copy.copy(source)), has_ended=has_ended)
+        self._source = source
+        self._look = look
+        self._has_ended = has_ended
+        self._sealed = sealed
+        self._due = OrderedDict[Known, str]()
+        self._halfway: set[Known] = set()
+        self._readings: dict[Known, _Reading] = {}
+        # A file moved between its listing and its turn, so the feed must be listed again.
+        self.has_missed = False
 
-    def admit(self, position: InputPosition) -> InputPosition:
-        for trait in filter(None, (position.inode, re.sub(r"\.(zstd?|gz|bz2|xz)$", "", position.name))):
-            earlier = self._names.setdefault((trait, position.first_crc), position.name)
-            if earlier != position.name:
-                advice = "under --follow a file must keep its name, so write it as NAME.tmp until it has its last"
-                raise DataError(f"this seems to be {earlier} again, which has been read; {advice}", position.name)
-        return position
+    @property
+    def has_work(self) -> bool:
+        return bool(self._due)
+
+    def update(self, listed: list[Input], check: Callable[[Input], None]) -> Batches:
+        """Take in a listing. `check` may refuse a file that has come or changed."""
+        self.has_missed, was_idle = False, not self._due
+        for file, each in self._roster.changes(listed, check):
+            if each is None:
+                yield self._farewell(file)
+                continue
+            self._due[file] = each.name
+            # A new file is announced at once, so that positions are recorded in the order of their indices.
+            if not file.position.line and file not in self._readings:
+                yield Batch(each.label, progress=BatchPosition(file.index, file.position))
+        if was_idle:  # The oldest first, as a run that had not been stopped would read them.
+            self._due = OrderedDict(sorted(self._due.items(), key=lambda due: due[0].index))
+
+    def turn(self) -> Batches:
+        """Read the file that has waited longest."""
+        file, path = self._due.popitem(last=False)
+        was_halfway = file in self._halfway
+        self._halfway.discard(file)
+        with _opened(path) as opened:
+            status = opened and os.fstat(opened.fileno())
+            if not (opened and status and (status.st_ino, birth_of(opened.fileno())) == _identity(file.position)):
+                file.is_current, self.has_missed = False, True
+                return
+            now = replace(file.position, size=status.st_size, stamp=str(status.st_mtime_ns))
+            file.position = as_seen(file.position, now)
+            if file.position.done:  # It has only been renamed.
+                yield Batch(now.name, progress=BatchPosition(file.index, file.position))
+            elif (yield from self._read(file, opened, may_pause=was_halfway or len(self._halfway) < _MOST_HALFWAY)):
+                self._due[file] = path
+                self._halfway.add(file)
+
+    def _read(self, file: Known, opened: IO[bytes], *, may_pause: bool) -> Generator[Batch[Raw], None, bool]:
+        """Gives whether the file was left halfway."""
+        reading, now = self._readings.pop(file, None), file.position
+        if reading is None or not reading.goes_on_in(opened, now):
+            reading = _Reading(Tail(now.name, self._source), _FeedTracker(file.index, now, sealed=self._sealed))
+            may_pause &= not now.line  # No position is given out before the file is known to be the same.
+        tail, tracker = reading
+        tracker.position, size = now, now.size or 0
+        end = min(size, tail.offset + _TURN_BYTES) if may_pause and not self._has_ended else size
+
+        def position_after() -> InputPosition:
+            if end > tail.offset:  # Half a Parquet file.
+                return tracker.position
+            finished = tracker.finished() if tail.offset >= size else None
+            return finished if finished and tail.is_whole() else replace(tracker.position, behind=True)
+
+        yield from tracker.batches(tail.frames(opened, end, is_last=self._has_ended), self._look, position_after)
+        file.position = tracker.position
+        if not self._has_ended:
+            self._readings[file] = reading
+        return end <= tail.offset < size
+
+    def _farewell(self, file: Known) -> Batch[Raw]:
+        """If records were lost with the file, that is one bad record, which stops the run unless those are skipped."""
+        self._due.pop(file, None)
+        self._readings.pop(file, None)
+        self._halfway.discard(file)
+        was, file.position = file.position, replace(file.position, gone=True, behind=False)
+        progress = BatchPosition(file.index, file.position, lambda _: was)
+        if not self._sealed:
+            rest = "; the rest is lost" * was.behind
+            log.warning("%s is gone; it had been read up to line %d%s", printable(was.name), was.line, rest)
+        if not was.behind:
+            return Batch(was.name, progress=progress)
+        advice = "put it back, or go on without the rest of it, with --on-error skip"
+        lost = BadRecord("file-gone", f"the file was deleted before its records from here on were committed; {advice}")
+        return Batch(was.name, [was.line + 1], [lost], progress=progress)
+
+
+def _identity(position: InputPosition) -> tuple[int | None, int | None]:
+    return position.inode, position.birth
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[IO[bytes] | None]:
+    """None if the file is no longer there."""
+    with io_errors(path, "read it"), ExitStack() as stack:
+        file = None
+        with suppress(FileNotFoundError, NotADirectoryError):
+            file = stack.enter_context(open(path, "rb"))
+        yield file
+
+
+class _Probe:
+    def __init__(self, source: FrameSource) -> None:
+        self._source = source
+
+    def first_crc(self, each: Input) -> int | None:
+        tail, end, size = Tail(each.name, self._source), 0, each.size or 0
+        with _opened(each.name) as file:
+            while file and end < size:
+                end = min(size, max(4 * end, _FIRST_LOOK_BYTES))
+                with closing(tail.frames(file, end)) as stream:
+                    if first := next((frames.records[:1] for frames in stream if frames.records), None):
+                        return checksum(first)
+        return None
+
+    def begins_with(self, each: Input, packed: InputPosition) -> bool | None:
+        tail, tracker = Tail(each.name, self._source), Tracker(0, packed)
+        with _opened(each.name) as file:
+            if file is None:
+                return None
+            with closing(tail.frames(file, each.size or 0)) as stream:
+                try:
+                    for frames in stream:
+                        tracker.batch(frames)
+                        if tracker.has_caught_up:
+                            break
+                except ResumeError:
+                    return False
+        return tracker.has_caught_up or (False if tail.is_whole() else None)

@@ -1,13 +1,11 @@
 """The raw records of one input, whatever it is: a file, a pipe, a URL or an iterable."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from typing import IO, Any
 
 from stream.errors import DataError, io_errors
 from stream.reading import parquet
-from stream.reading.following import followed_chunks
 from stream.reading.framing import Frames, FrameStream, framed
 from stream.reading.objects import iterable_frames, numbered
 from stream.settings import Settings
@@ -27,49 +25,35 @@ class FrameSource:
     """
 
     def __init__(self, settings: Settings, columns: parquet.ChooseColumns, loop_token: Any = None) -> None:
-        self._settings = settings
         self._columns = columns
-        self._loop_token = loop_token
+        self.limit = settings.max_record_bytes
+        self.loop_token = loop_token
         self.bytes_read = 0
 
     def frames(self, each: Input) -> FrameStream:
-        """Frames of a bounded number of records. A fault in the stream gets the nearest place that there is."""
-        place = ""
-        try:
-            with closing(self._uncapped(each)) as stream:
-                for numbers, records, unit in stream:
-                    for start in range(0, max(len(records), 1), _MOST_RECORDS):
-                        stop = start + _MOST_RECORDS
-                        yield Frames(numbers[start:stop], records[start:stop], unit)
-                    place = f" (read up to {unit} {numbers[-1]})" if numbers else place
-        except DataError as error:
-            if error.line is None and error.file == each.name:
-                error.args = (f"{error}{place}",)
-            raise
+        return capped(self._uncapped(each), each.name)
+
+    def parquet_frames(self, file: IO[bytes], name: str) -> FrameStream:
+        return numbered(parquet.parquet_rows(file, name, self._columns, self.limit))
 
     def _uncapped(self, each: Input) -> FrameStream:
-        limit = self._settings.max_record_bytes
         if each.items is not None:
-            yield from iterable_frames(each.items, limit, self._loop_token)
+            yield from iterable_frames(each.items, self.limit, self.loop_token)
             return
-        follow = self._settings.follow and each.size is not None
         with io_errors(each.name, "read it"), ExitStack() as stack:
-            chunks = stack.enter_context(closing(_opener(each, follow)(each)))
+            chunks = stack.enter_context(closing(_chunks_of(each)))
             first = next(chunks, None)
             while first == IDLE and each.size is not None:
                 yield Frames([], [])
                 first = next(chunks, None)
             if first is not None and first.startswith(parquet.MAGIC) and each.size is not None:
                 chunks.close()
-                while follow and not _ends_with(each.name, parquet.MAGIC):
-                    yield Frames([], [])
-                file = stack.enter_context(_open_seekable(each))
-                yield from numbered(parquet.parquet_rows(file, each.name, self._columns, limit))
+                yield from self.parquet_frames(stack.enter_context(_open_seekable(each)), each.name)
                 self.bytes_read += each.size
             elif first is not None:
                 plain = decompressed(self._counted([first], chunks), each.name)
                 del first
-                yield from framed(gathered(plain), each.name, limit, follow=follow)
+                yield from framed(gathered(plain), each.name, self.limit)
 
     def _counted(self, taken: list[bytes], rest: Iterator[bytes]) -> Chunks:
         while (chunk := taken.pop() if taken else next(rest, None)) is not None:
@@ -77,12 +61,28 @@ class FrameSource:
             yield chunk
 
 
-def _opener(each: Input, follow: bool) -> Callable[[Input], Chunks]:
+def capped(stream: FrameStream, name: str) -> FrameStream:
+    """Frames of a bounded number of records. A fault in the stream gets the nearest place that there is."""
+    place = ""
+    try:
+        with closing(stream):
+            for numbers, records, unit in stream:
+                for start in range(0, max(len(records), 1), _MOST_RECORDS):
+                    stop = start + _MOST_RECORDS
+                    yield Frames(numbers[start:stop], records[start:stop], unit)
+                place = f" (read up to {unit} {numbers[-1]})" if numbers else place
+    except DataError as error:
+        if error.line is None and error.file == name:
+            error.args = (f"{error}{place}",)
+        raise
+
+
+def _chunks_of(each: Input) -> Chunks:
     if is_url(each.name):
         from stream.storage.remote import remote_chunks
 
-        return remote_chunks
-    return lambda each: (followed_chunks if follow else local_chunks)(each.name)
+        return remote_chunks(each)
+    return local_chunks(each.name)
 
 
 def _open_seekable(each: Input) -> IO[bytes]:
@@ -91,9 +91,3 @@ def _open_seekable(each: Input) -> IO[bytes]:
 
         return open_remote(each)
     return open(each.name, "rb")
-
-
-def _ends_with(name: str, end: bytes) -> bool:
-    with open(name, "rb") as file:
-        file.seek(max(len(end), os.fstat(file.fileno()).st_size - len(end)))
-        return file.read() == end

@@ -6,11 +6,9 @@ import json
 import re
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from itertools import chain
 from typing import Literal, NamedTuple
 
 from stream.errors import BadRecord, DataError
-from stream.storage.local import IDLE
 
 Raw = bytes | BadRecord
 
@@ -95,6 +93,9 @@ class LineFramer:
                 yield from self.finish()
                 self._line -= 1  # Its newline may yet come.
 
+    def at_record_boundary(self) -> bool:
+        return not self._held or self._held.isspace()
+
 
 class DocumentFramer:
     """A JSON array, or indented objects one after another. The `json` module finds where each value ends.
@@ -122,6 +123,9 @@ class DocumentFramer:
 
     def catch_up(self) -> Iterator[Frames]:
         return self._cut(final=False) if len(self._held) > self._tried else iter(())
+
+    def at_record_boundary(self) -> bool:
+        return not self._held and self._expected == ("[" if self._is_array else "value")
 
     def finish(self) -> Iterator[Frames]:
         return self._cut(final=True)
@@ -183,35 +187,68 @@ class DocumentFramer:
 _ARRAY_STEPS = {("[", "["): "first", ("first", "]"): "[", (",", "]"): "[", (",", ","): "value"}
 
 
-def framed(chunks: Iterator[bytes], name: str, limit: int, *, follow: bool = False) -> FrameStream:
+class Framer:
     """The records of a file, whose layout is recognised from its start."""
-    start = b""
-    for chunk in chunks:
-        start += chunk
-        head = start[:_SNIFF_BYTES].removeprefix(codecs.BOM_UTF8)
-        if len(head) >= 4 and (len(start) >= _SNIFF_BYTES or not _UNDECIDED.match(head)):
-            break
-        if chunk == IDLE:
-            yield Frames([], [])
-    start = start.removeprefix(codecs.BOM_UTF8)
-    for encoding, pattern in _WIDE_TEXT.items():
-        if pattern.match(start):
-            raise DataError(f"the text is {encoding}; convert it with: iconv -f {encoding} -t UTF-8", name, 1)
-    document = _DOCUMENT.match(start[: _SNIFF_BYTES - len(codecs.BOM_UTF8)])
-    framer = DocumentFramer(name, limit, document[1].startswith(b"[")) if document else LineFramer(limit)
-    chunks = chain(iter([start]), chunks)
-    del start
-    blank = 0
-    for chunk in chunks:
-        if chunk:
-            if (blank := blank + len(chunk) if chunk.isspace() else 0) > MOST_BLANK_BYTES:
-                raise DataError(f"more than {MOST_BLANK_BYTES >> 20} MiB of blank space in a row", name)
-            # An empty batch of frames would read as an idle source.
-            yield from (frames for frames in framer.feed(chunk) if frames.records)
-            if not follow:
-                yield Frames([], [])  # A chance to stop, even inside an endless line.
+
+    def __init__(self, name: str, limit: int) -> None:
+        self._name = name
+        self._limit = limit
+        self._start = b""
+        self._blank_bytes = 0
+        self._framer: LineFramer | DocumentFramer | None = None
+
+    def frames(self, chunks: Iterator[bytes]) -> FrameStream:
+        """The records that the next stretch of the file completes."""
+        for chunk in chunks:
+            frames = None
+            for frames in self._feed(chunk) if chunk else self.catch_up(follow=False):
+                yield frames
+            if frames is None or not chunk:
+                yield Frames([], [])  # Also a chance to stop inside an endless line.
+
+    def _feed(self, chunk: bytes) -> Iterator[Frames]:
+        if self._framer is not None:
+            return self._cut(self._framer, chunk)
+        self._start += chunk
+        head = self._start[:_SNIFF_BYTES].removeprefix(codecs.BOM_UTF8)
+        is_clear = len(head) >= 4 and (len(self._start) >= _SNIFF_BYTES or not _UNDECIDED.match(head))
+        return self._begin() if is_clear else iter(())
+
+    def catch_up(self, *, follow: bool) -> Iterator[Frames]:
+        """The records that are held back only in case more bytes come."""
+        if self._framer is not None and (follow or isinstance(self._framer, DocumentFramer)):
+            yield from self._framer.catch_up()
+
+    def at_record_boundary(self) -> bool:
+        """Whether the file could end here."""
+        return self._framer is not None and self._framer.at_record_boundary()
+
+    def finish(self) -> Iterator[Frames]:
+        if self._framer is None:
+            yield from self._begin()
+        assert self._framer
+        yield from (frames for frames in self._framer.finish() if frames.records)
+
+    def _begin(self) -> Iterator[Frames]:
+        start, self._start = self._start.removeprefix(codecs.BOM_UTF8), b""
+        for encoding, pattern in _WIDE_TEXT.items():
+            if pattern.match(start):
+                raise DataError(f"the text is {encoding}; convert it with: iconv -f {encoding} -t UTF-8", self._name, 1)
+        if document := _DOCUMENT.match(start[: _SNIFF_BYTES - len(codecs.BOM_UTF8)]):
+            self._framer = DocumentFramer(self._name, self._limit, document[1].startswith(b"["))
         else:
-            if follow or document:
-                yield from framer.catch_up()
-            yield Frames([], [])
+            self._framer = LineFramer(self._limit)
+        return self._cut(self._framer, start)
+
+    def _cut(self, framer: LineFramer | DocumentFramer, chunk: bytes) -> Iterator[Frames]:
+        self._blank_bytes = self._blank_bytes + len(chunk) if chunk.isspace() else 0
+        if self._blank_bytes > MOST_BLANK_BYTES:
+            raise DataError(f"more than {MOST_BLANK_BYTES >> 20} MiB of blank space in a row", self._name)
+        # Empty frames would read as an idle source.
+        return (frames for frames in framer.feed(chunk) if frames.records)
+
+
+def framed(chunks: Iterator[bytes], name: str, limit: int) -> FrameStream:
+    framer = Framer(name, limit)
+    yield from framer.frames(chunks)
     yield from framer.finish()

@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Mapping
+from contextlib import closing, suppress
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -12,6 +12,8 @@ from stream.errors import BadRecord, SettingsError
 from stream.reading.framing import Frames, FrameStream, Raw, too_large
 from stream.storage.local import CHUNK_BYTES
 from stream.threads import TICK, Channel, Job, pump_on_loop
+
+Item = TypeVar("Item")
 
 _SCALARS = frozenset({str, int, bool, type(None)})
 
@@ -54,34 +56,41 @@ def numbered(groups: Iterable[list[Raw]]) -> FrameStream:
         count += len(records)
 
 
-def _weight(raw: Raw) -> int:
+def weight_of(raw: Raw) -> int:
     return 64 + (len(raw) if isinstance(raw, bytes) else 0)
 
 
-def iterable_frames(items: Iterable[Any] | AsyncIterable[Any], limit: int, loop_token: Any) -> FrameStream:
-    """Draw from `items` on the side, since only that shows whether the next one is slow in coming."""
-    channel: Channel[Raw] = Channel(CHUNK_BYTES, _weight)
-    if isinstance(items, Iterable) and (loop_token is None or not isinstance(items, AsyncIterable)):
-        job = Job("user", lambda: channel.fill(to_raw(item, limit) for item in items), channel.close)
-    elif loop_token is None:
-        raise SettingsError("an async source needs `async for`")
+def iterable_frames(items: Any, limit: int, loop_token: Any) -> FrameStream:
+    with closing(drawn(items, lambda item: to_raw(item, limit), weight_of, loop_token)) as groups:
+        yield from numbered(groups)
+
+
+def drawn(
+    items: Iterable[Any] | AsyncIterable[Any], convert: Callable[[Any], Item], weigh: Callable[[Item], int], loop: Any
+) -> Generator[list[Item], None, None]:
+    """Groups of converted items. They are drawn on the side, since only that shows whether the next is slow to come."""
+    channel = Channel(CHUNK_BYTES, weigh)
+    if isinstance(items, Iterable) and (loop is None or not isinstance(items, AsyncIterable)):
+        job = Job("user", lambda: channel.fill(convert(item) for item in items), channel.close)
+    elif loop is None:
+        raise SettingsError("an async source needs `async for`, or a writer that is awaited")
     else:
-        job = pump_on_loop(loop_token, lambda: _async_raws(items, limit), channel)
+        job = pump_on_loop(loop, lambda: _converted(items, convert), channel)
     try:
-        yield from numbered(channel.in_groups())
+        yield from channel.in_groups()
     finally:
         channel.close()
         # A user's iterator cannot be interrupted. If it is stuck, its thread ends when it returns.
         job.join(10 * TICK)
 
 
-async def _async_raws(items: Any, limit: int) -> AsyncIterator[Raw]:
+async def _converted(items: Any, convert: Callable[[Any], Item]) -> AsyncIterator[Item]:
     import anyio
 
     iterator = aiter(items)
     try:
         async for item in iterator:
-            yield to_raw(item, limit)
+            yield convert(item)
     finally:
         if hasattr(iterator, "aclose"):
             with anyio.CancelScope(shield=True):

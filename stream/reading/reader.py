@@ -2,51 +2,62 @@
 
 import logging
 import time
-from collections.abc import Callable, Generator
 from contextlib import closing
+from itertools import chain
+from typing import Protocol
 
 from msgspec.structs import replace
 
+from stream.errors import ResumeError
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
-from stream.reading.following import SeenFiles
+from stream.reading.following import Feed
 from stream.reading.frames import FrameSource
-from stream.reading.framing import Raw
-from stream.reading.schedule import Schedule, start_of
+from stream.reading.framing import Frames
+from stream.reading.queues import queue_batches
+from stream.reading.schedule import Schedule
 from stream.reading.shards import share_of
-from stream.reading.tracking import Tracker
+from stream.reading.tracking import Batches, Look, Tracker, checksum
 from stream.settings import Settings
-from stream.storage.inputs import Input
-from stream.threads import TICK
+from stream.storage.inputs import QUEUE, Input
+from stream.storage.paths import is_url
+from stream.threads import TICK, Pacer
 
 log = logging.getLogger("stream")
 
-Batches = Generator[Batch[Raw], None, None]
+# The share of the time that may go to listing a feed.
+_LISTING_SHARE = 0.05
+
+
+class Listing(Protocol):
+    def list_inputs(self) -> list[Input]:
+        """The inputs as they are now."""
+
+    def refuse_protected(self, each: Input) -> None: ...
 
 
 class Reader:
-    """Reads a schedule. `relist` gives the inputs as they are now, and `look` is shown the records of all shards."""
-
     def __init__(
         self,
         schedule: Schedule,
         settings: Settings,
         source: FrameSource,
-        relist: Callable[[], list[Input]],
-        look: Callable[[list[Raw]], None],
+        listing: Listing,
+        look: Look,
         *,
         checksums: bool,
     ) -> None:
         self._schedule = schedule
         self._settings = settings
         self._source = source
-        self._relist = relist
+        self._listing = listing
         self._look = look
-        self._checksums = checksums or settings.follow
-        self._seen_files = SeenFiles(schedule.starts)
-        self._finished_bytes = self.bytes_skipped = sum(each.size or 0 for each in schedule.starts if each.done)
-        sizes = [each.size for each in schedule.inputs if each.size is not None]
-        self.bytes_total = sum(sizes) if len(sizes) == len(schedule.inputs) and not settings.follow else None
+        self._checksums = checksums
+        sizes = [each.size for each in schedule.unread.values() if each.size is not None]
+        is_measurable = len(sizes) == len(schedule.unread) and not schedule.growing
+        finished = (start for index, start in enumerate(schedule.starts) if index not in schedule.unread)
+        self._finished_bytes = self.bytes_skipped = sum(start.size or 0 for start in finished if start.done)
+        self.bytes_total = self._finished_bytes + sum(sizes) if is_measurable else None
 
     @property
     def bytes_read(self) -> int:
@@ -54,58 +65,80 @@ class Reader:
 
     def batches(self) -> Batches:
         schedule = self._schedule
-        starts = enumerate(zip(schedule.inputs, schedule.starts, strict=True))
-        streams = (self._read(index, each, start) for index, (each, start) in starts if not start.done)
-        if self._settings.follow and not (schedule.listed and all(each.size is None for each in schedule.listed)):
-            if not schedule.listed:
-                log.info("no input file exists yet; waiting for one")
+        streams = (self._read(index, each) for index, each in schedule.unread.items())
+        has_only_pipes = schedule.listed and len(schedule.unread) == len(schedule.listed)
+        if schedule.growing and (not has_only_pipes or any(start.behind for start in schedule.starts)):
             yield from self._follow(list(streams))
         for stream in streams:
             yield from stream
 
-    def _follow(self, streams: list[Batches]) -> Batches:
-        """Read each input up to its present end, in turn, then look for new ones, for ever."""
-        known = {each.label for each in self._schedule.inputs}
-        count = len(self._schedule.inputs)
+    def _follow(self, pipes: list[Batches]) -> Batches:
+        """The files of a feed, and any pipes beside them, in turns. Without --follow, only until each has ended."""
+        schedule, has_ended = self._schedule, not self._settings.follow
+        files = {
+            index: start
+            for index, start in enumerate(schedule.starts)
+            if not (start.size is None or is_url(start.name))
+        }
+        count, sealed = len(schedule.starts), schedule.is_finished
+        feed = Feed(files, count, self._source, self._look, has_ended=has_ended, sealed=sealed)
+        listings, is_first = Pacer(_LISTING_SHARE, TICK), True
+        if not (schedule.listed or has_ended):
+            log.info("no input file exists yet; waiting for one")
         try:
-            while True:
-                began = time.monotonic()
-                for stream in list(streams):
-                    for batch in stream:
-                        if not batch.file:
-                            break
-                        yield batch
+            while is_first or not has_ended or pipes or feed.has_work or feed.has_missed:
+                if is_first or (feed.has_missed if has_ended else listings.is_due):
+                    with listings.timed():
+                        listed = [each for each in self._listing.list_inputs() if each.inode is not None]
+                        share = share_of(listed, *self._settings.share, by_record=True)[0]
+                    yield from feed.update(share, self._listing.refuse_protected)
+                is_first, is_idle = False, not feed.has_work
+                if feed.has_work:
+                    yield from feed.turn()
+                for pipe in list(pipes):
+                    if (batch := next(pipe, None)) is None:
+                        pipes.remove(pipe)
                     else:
-                        streams.remove(stream)
-                for each in share_of(self._relist(), *self._settings.share, by_record=True)[0]:
-                    if each.label not in known:
-                        known.add(each.label)
-                        # Announced at once, so that positions are recorded in the order of their indices.
-                        yield Batch(each.label, progress=BatchPosition(count, start_of(each)))
-                        streams.append(self._read(count, each, start_of(each)))
-                        count += 1
-                # The more files there are to watch, the less often they are looked at.
-                while time.monotonic() < began + min(1.0, TICK + len(known) / 1000):
+                        yield batch
+                if is_idle and not (pipes or has_ended):
                     time.sleep(TICK)
                     yield Batch("")
         finally:
-            for stream in streams:
-                stream.close()
+            for pipe in pipes:
+                pipe.close()
 
-    def _read(self, index: int, each: Input, start: InputPosition) -> Batches:
-        tracker = Tracker(index, start, checksums=self._checksums, sealed=index in self._schedule.sealed)
-        with closing(self._source.frames(each)) as stream:
-            for frames in stream:
-                if not frames.records:
-                    if self._settings.follow and each.size is not None:
-                        tracker.require_caught_up()
-                    yield Batch("")
-                    continue
-                if self._schedule.growing and not tracker.records_seen:
-                    first_crc = tracker.checksum(frames.records[:1])
-                    tracker.position = self._seen_files.admit(replace(start, inode=each.inode, first_crc=first_crc))
-                self._look(frames.records)
-                if (batch := tracker.batch(frames)).progress is None:
+    def _read(self, index: int, each: Input) -> Batches:
+        schedule = self._schedule
+        start, sealed = schedule.starts[index], index in schedule.sealed
+        if each.name == QUEUE and callable(each.items):
+            yield from queue_batches(index, start, each.items, self._source, sealed=sealed)
+        elif each.is_stream and not start.line and (earlier := schedule.streams_before(index)):
+            yield from self._append_stream(index, each, earlier)
+        else:
+            tracker = Tracker(index, replace(start, stamp=each.stamp), checksums=self._checksums, sealed=sealed)
+            for batch in tracker.batches(self._source.frames(each), self._look):
+                if batch.file and batch.progress is None:
                     self.bytes_skipped = self.bytes_read
                 yield batch
-        yield tracker.finish()
+
+    def _append_stream(self, index: int, each: Input, earlier: list[InputPosition]) -> Batches:
+        """A stream that begins as an earlier one did is that one again, and adds nothing."""
+        start = self._schedule.starts[index]
+        with closing(self._source.frames(each)) as stream:
+            first = Frames([], [])
+            for first in stream:
+                if first.records:
+                    break
+                yield Batch("")
+            frames = (frames for frames in chain([first], stream))
+            # The first release kept no first record, so any stream may be the one that it read.
+            twin = next((was for was in earlier if was.first_crc in (None, checksum(first.records[:1]))), None)
+            if twin is None or not first.records:
+                yield from Tracker(index, start).batches(frames, self._look)
+                return
+            try:
+                yield from (Batch("") for _ in Tracker(index, twin, sealed=True).batches(frames, self._look))
+            except ResumeError:
+                cause = f"{start.name} may hold records that are in the folder already, yet is not the same stream"
+                raise ResumeError(f"{cause}; save its new records in a file, and append that") from None
+        yield Batch(start.name, progress=BatchPosition(index, replace(start, done=True)))

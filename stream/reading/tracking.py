@@ -2,16 +2,33 @@
 
 import zlib
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Generator
+from contextlib import closing
 from functools import partial
 from operator import length_hint
 
 from msgspec.structs import replace
 
-from stream.errors import ResumeError
+from stream.errors import ResumeError, StreamError
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
-from stream.reading.framing import Frames, Raw
+from stream.reading.framing import Frames, FrameStream, Raw
 from stream.reading.parquet import RestoredRow
+
+Batches = Generator[Batch[Raw], None, None]
+# Is shown the records of all shards.
+Look = Callable[[list[Raw]], None]
+
+
+def checksum(records: list[Raw], crc: int = 0) -> int:
+    if RestoredRow in map(type, records):
+        records = [getattr(record, "stored", record) for record in records]
+    try:
+        data = b"".join(records)  # type: ignore[arg-type]
+    except TypeError:
+        data = b"".join(record for record in records if isinstance(record, bytes))
+    # A followed line may have been taken before its CRLF came.
+    return zlib.crc32(data.replace(b"\r", b"") if b"\r" in data else data, crc)
 
 
 class Tracker:
@@ -20,25 +37,53 @@ class Tracker:
     A `sealed` input was finished before, and is read again only to see that it is the same.
     """
 
-    def __init__(self, index: int, saved: InputPosition, *, checksums: bool, sealed: bool) -> None:
+    def __init__(self, index: int, saved: InputPosition, *, checksums: bool = True, sealed: bool = False) -> None:
         self._index = index
-        self._saved = saved
+        self._saved_line, self._saved_crc = saved.line, saved.crc
         self._checksums = checksums
         self._sealed = sealed
         self._skipped_crc = 0
         self._last_line = 0
+        self._records_seen = 0
         self.position = saved
-        self.records_seen = 0
+
+    @property
+    def has_caught_up(self) -> bool:
+        """All the records that were packed have been met again."""
+        return self._last_line >= self._saved_line
+
+    def batches(self, stream: FrameStream, look: Look, end: Callable[[], InputPosition] | None = None) -> Batches:
+        """The batches of `stream`. The last has the position that `end` gives, by default that of a finished input.
+
+        A file's batch waits for the next, so that no commit can fall between its last record and its end.
+        """
+        held: list[Batch[Raw]] = []
+        try:
+            with closing(stream):
+                for frames in stream:
+                    look(frames.records)
+                    held.append(self.batch(frames))
+                    while len(held) > (self.position.size is not None and bool(frames.records)):
+                        yield held.pop(0)
+            self.position = (end or self.finished)()
+        except (StreamError, OSError):
+            yield from held
+            raise
+        last = held.pop() if held else Batch(self.position.name)
+        before = last.progress.before if last.progress else None
+        yield last.changed(progress=BatchPosition(self._index, self.position, before))
 
     def batch(self, frames: Frames) -> Batch[Raw]:
         """This shard's share of the records that are new. It has no position if none is new."""
+        if not frames.records:
+            return Batch("")
         numbers, records = self._unpacked(frames)
-        first = self.records_seen - len(records)
+        first = self._records_seen - len(records)
         if not records:
             return Batch(self.position.name)
         if self._sealed:
-            raise self._changed()
-        before = partial(self._before, self.position, numbers, records if self._checksums else [])
+            raise self._overgrown()
+        before = partial(_before, self.position, numbers, records if self._checksums else [])
         position = self.position = before(numbers[-1] + 1)
         if position.stride > 1:
             mine = [place for place in range(len(numbers)) if (first + place) % position.stride in position.residues]
@@ -46,42 +91,36 @@ class Tracker:
         weight, progress = sum(map(length_hint, records)), BatchPosition(self._index, position, before)
         return Batch(position.name, numbers, records, unit=frames.unit, weight=weight, progress=progress)
 
-    def require_caught_up(self) -> None:
-        if self._last_line < self._saved.line:
+    def finished(self) -> InputPosition:
+        if not self.has_caught_up:
             raise self._changed()
-
-    def finish(self) -> Batch[Raw]:
-        self.require_caught_up()
-        return Batch(self.position.name, progress=BatchPosition(self._index, replace(self.position, done=True)))
-
-    def checksum(self, records: list[Raw], crc: int = 0) -> int:
-        if not self._checksums:
-            return 0
-        if RestoredRow in map(type, records):
-            records = [getattr(record, "stored", record) for record in records]
-        try:
-            data = b"".join(records)  # type: ignore[arg-type]
-        except TypeError:
-            data = b"".join(record for record in records if isinstance(record, bytes))
-        # A followed line may have been taken before its CRLF came.
-        return zlib.crc32(data.replace(b"\r", b"") if b"\r" in data else data, crc)
+        return replace(self.position, done=True, behind=False)
 
     def _unpacked(self, frames: Frames) -> tuple[list[int], list[Raw]]:
         """The records past the saved position. Those before it must be the ones that were packed."""
         numbers, records, _ = frames
-        packed = bisect_right(numbers, self._saved.line)
-        self._skipped_crc = self.checksum(records[:packed], self._skipped_crc)
-        if self._last_line < self._saved.line <= numbers[-1] and self._skipped_crc != self._saved.crc:
+        packed = bisect_right(numbers, self._saved_line)
+        self._skipped_crc = checksum(records[:packed], self._skipped_crc)
+        if self._last_line < self._saved_line <= numbers[-1] and self._skipped_crc != self._saved_crc:
             raise self._changed()
+        if not self._records_seen:
+            self._see_first(records[:1])
         self._last_line = numbers[-1]
-        self.records_seen += len(records)
+        self._records_seen += len(records)
         return numbers[packed:], records[packed:]
 
-    def _before(self, start: InputPosition, numbers: list[int], records: list[Raw], line: int) -> InputPosition:
-        count = bisect_left(numbers, line)
-        return (
-            replace(start, line=numbers[count - 1], crc=self.checksum(records[:count], start.crc)) if count else start
-        )
+    def _see_first(self, first: list[Raw]) -> None:
+        if self._checksums and self.position.size is None:
+            self.position = replace(self.position, first_crc=checksum(first))
 
-    def _changed(self) -> ResumeError:
-        return ResumeError(f"the input changed: {self._saved.name} no longer holds the records that were packed")
+    def _changed(self) -> StreamError:
+        return ResumeError(f"the input changed: {self.position.name} no longer holds the records that were packed")
+
+    def _overgrown(self) -> StreamError:
+        cause = f"{self.position.name} no longer holds just the records that were packed"
+        return ResumeError(f"the input changed: {cause}; --append adds new inputs to a finished folder")
+
+
+def _before(start: InputPosition, numbers: list[int], records: list[Raw], line: int) -> InputPosition:
+    count = bisect_left(numbers, line)
+    return replace(start, line=numbers[count - 1], crc=checksum(records[:count], start.crc)) if count else start

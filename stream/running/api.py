@@ -16,12 +16,14 @@ from stream.settings import PathLike, Settings
 from stream.threads import Job
 
 _Write = Callable[[Any, Settings, PathLike, Host], Stats]
+_OnCommit = Callable[[Any], object] | None
 
 
 def pack(source: Any, settings: Settings | None = None, **options: Unpack[Options]) -> PackRun:
     """Pack `source` into bins, while it is still being read.
 
-    `source` is a path, glob, folder, URL or "-", a list of those, or a sync or async iterable of dicts.
+    `source` is a path, glob, folder, URL or "-", a list of those, or a sync or async iterable of dicts. For a queue
+    it is a function that is given a cursor, or at first None, and yields the (cursor, record) pairs that follow it.
     """
     return PackRun(source, Settings.of(options, settings))
 
@@ -34,10 +36,18 @@ async def pack_to_file(
 
 
 async def pack_to_folder(
-    source: Any, out_dir: PathLike, settings: Settings | None = None, **options: Unpack[Options]
+    source: Any,
+    out_dir: PathLike,
+    settings: Settings | None = None,
+    *,
+    on_commit: _OnCommit = None,
+    **options: Unpack[Options],
 ) -> Stats:
-    """Pack `source` into numbered parts. Cancelling it checkpoints, and calling it again resumes."""
-    return await _awaited(run_to_folder, source, Settings.of(options, settings), out_dir)
+    """Pack `source` into numbered parts. Cancelling it checkpoints, and calling it again resumes.
+
+    If `source` is a queue, `on_commit` is given each cursor up to which its records are safe. It may be async.
+    """
+    return await _awaited(run_to_folder, source, Settings.of(options, settings), out_dir, on_commit)
 
 
 def pack_to_file_sync(
@@ -48,14 +58,21 @@ def pack_to_file_sync(
 
 
 def pack_to_folder_sync(
-    source: Any, out_dir: PathLike, settings: Settings | None = None, **options: Unpack[Options]
+    source: Any,
+    out_dir: PathLike,
+    settings: Settings | None = None,
+    *,
+    on_commit: _OnCommit = None,
+    **options: Unpack[Options],
 ) -> Stats:
     """`pack_to_folder` as a plain call. A KeyboardInterrupt checkpoints."""
-    return _blocking(run_to_folder, source, Settings.of(options, settings), out_dir)
+    return _blocking(run_to_folder, source, Settings.of(options, settings), out_dir, on_commit)
 
 
-async def _awaited(write: _Write, source: Any, settings: Settings, place: PathLike) -> Stats:
-    host = Host(watch=LogProgress(warns=True), loop_token=current_token())
+async def _awaited(
+    write: _Write, source: Any, settings: Settings, place: PathLike, on_commit: _OnCommit = None
+) -> Stats:
+    host = Host(watch=LogProgress(warns=True), loop_token=current_token(), on_commit=on_commit)
     job = host.start("run", lambda: write(source, settings, place, host))
     try:
         await job.ended()
@@ -65,8 +82,8 @@ async def _awaited(write: _Write, source: Any, settings: Settings, place: PathLi
     return job.result()
 
 
-def _blocking(write: _Write, source: Any, settings: Settings, place: PathLike) -> Stats:
-    host = Host(watch=LogProgress(warns=True))
+def _blocking(write: _Write, source: Any, settings: Settings, place: PathLike, on_commit: _OnCommit = None) -> Stats:
+    host = Host(watch=LogProgress(warns=True), on_commit=on_commit)
     job = host.start("run", lambda: write(source, settings, place, host))
     try:
         job.join()

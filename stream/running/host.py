@@ -53,6 +53,8 @@ class Host:
     date: str | None = None
     # The host's event loop, if it has one. A user's async source and stages run there.
     loop_token: Any = None
+    # Is given each cursor of a queue that has been committed to the folder.
+    on_commit: Callable[[Any], object] | None = None
     # The threads that the run has started. They may outlast its result by a batch.
     jobs: list[Job[Any]] = field(default_factory=list)
 

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 from anyio.lowlevel import current_token
 
-from stream.errors import ResumeError, Stopped
+from stream.errors import ResumeError, SettingsError, Stopped
 from stream.formats import layout_for
 from stream.model.bins import Bin, Bins
 from stream.model.stats import Stats
+from stream.reading.queues import cursor_of
 from stream.running import stages
 from stream.running.host import Host
 from stream.running.plan import make_plan
@@ -34,9 +35,10 @@ class _Producer:
         self.host = Host(watch=LogProgress(warns=True))
         self.bins = queue()
         self.run: Run | None = None
+        self.saved: RunState | None = None
         self.host.stop.when_set(self.bins.close)
 
-    def produce(self, saved: RunState | None) -> None:
+    def produce(self) -> None:
         async def with_bins() -> AsyncGenerator[Bins, None]:
             async with aclosing(stages.chain(run)) as chain:
                 async for bins in chain:
@@ -44,8 +46,10 @@ class _Producer:
                         yield bins
 
         try:
-            plan = make_plan(self._source, self._settings, saved=saved)
-            self.run = run = Run(plan, self._settings, self.host, saved, resumable=True, wants_sources=True)
+            plan = make_plan(self._source, self._settings, saved=self.saved.ledger if self.saved else None)
+            buffers = self.saved.buffers if self.saved else None
+            self.run = run = Run(plan, self._settings, self.host, buffers, resumable=True, wants_sources=True)
+            del buffers  # Its sequences are freed as they leave the bins.
             run.drive(lambda: self.bins.pump(with_bins()))
         except BaseException as error:
             self.bins.finish(error)
@@ -60,9 +64,10 @@ class PackRun:
     def __init__(self, source: Any, settings: Settings) -> None:
         patterns_of(source)
         layout_for(settings)
+        if settings.append:
+            raise SettingsError("--append needs a folder; use pack_to_folder")
         self._producer = _Producer(source, settings)
         self._host = self._producer.host
-        self._saved: RunState | None = None
         self._in_hand: deque[Bin] = deque()
         weakref.finalize(self, self._host.stop.set)
 
@@ -71,27 +76,33 @@ class PackRun:
         """The counts so far. Until the run ends they are a little ahead of the bins handed out."""
         if self._producer.run is not None:
             return self._producer.run.stats
-        return self._saved.ledger.stats if self._saved else Stats()
+        return self._producer.saved.ledger.stats if self._producer.saved else Stats()
 
     def state_dict(self) -> dict[str, Any]:
         """The position just after the last bin handed out, as plain JSON values. It is empty before any work."""
         run = self._producer.run
-        state = run.state() if run is not None and run.packer.has_begun else self._saved
+        state = run.state() if run is not None and run.packer.has_begun else self._producer.saved
         return {} if state is None else encode_state(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from `state_dict()` of a run with the same source and options. Call it before iterating."""
         if self._host.jobs:
             raise ResumeError("load_state_dict() must come before the first bin is asked for")
-        self._saved = None if state == {} else decode_state(state)
+        self._producer.saved = None if state == {} else decode_state(state)
+
+    @staticmethod
+    def cursor_in(state: dict[str, Any]) -> Any:
+        """The cursor up to which a queue may be acknowledged, once `state` is safely stored. None if there is none."""
+        inputs = decode_state(state).ledger.inputs if state else []
+        return cursor_of(inputs[0]) if inputs else None
 
     def _start(self) -> None:
-        producer, saved = self._producer, self._saved
         if not self._host.jobs and not self._host.stop.is_set:
-            self._host.start("run", lambda: producer.produce(saved))
+            self._host.start("run", self._producer.produce)
 
     def _hand_out(self) -> Bin:
         assert self._producer.run
+        self._producer.saved = None  # The run has begun, so its own state serves from now on.
         self._producer.run.delivered(1)
         return self._in_hand.popleft()
 

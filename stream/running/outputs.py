@@ -11,14 +11,17 @@ from typing import Any
 from stream.errors import SettingsError
 from stream.formats import layout_for
 from stream.model.stats import Stats
+from stream.packing.binning import OpenBins
 from stream.running import stages
 from stream.running.host import Host
 from stream.running.plan import make_plan
 from stream.running.run import Run
 from stream.settings import PathLike, Settings
+from stream.storage.listing import is_queue
 from stream.storage.paths import is_regular_or_new
+from stream.stored.state import Buffers
+from stream.writing.claim import ClaimedFolder, claim_folder, folder_settings
 from stream.writing.file import output_paths, with_format
-from stream.writing.folder import claim_folder, folder_settings
 
 log = logging.getLogger("stream")
 
@@ -30,6 +33,8 @@ def run_to_file(source: Any, settings: Settings, output: PathLike | None, host: 
     """Pack `source` into `output`, or to stdout for None."""
     settings = with_format(settings, output)
     layout_for(settings)
+    if settings.append:
+        raise SettingsError("--append needs --out-dir")
     if settings.follow and output is not None and is_regular_or_new(output):
         raise SettingsError("under --follow the file of -o would never be whole; use --out-dir or stdout")
     paths = output_paths(output, settings)
@@ -42,18 +47,40 @@ def run_to_file(source: Any, settings: Settings, output: PathLike | None, host: 
 
 def run_to_folder(source: Any, settings: Settings, out_dir: PathLike, host: Host) -> Stats:
     """Pack `source` into `out_dir`, from wherever the last run there stopped."""
+    if host.on_commit is not None and not (is_queue(source) and callable(host.on_commit)):
+        raise SettingsError("on_commit must be a function, and needs a source that is a function of a cursor")
     settings = folder_settings(settings)
     reports = [os.fspath(path) for path in (settings.rejects, *host.protected_paths) if path is not None]
     with claim_folder(out_dir, settings, reports, lambda: host.stop.is_set) as folder:
-        saved = folder.saved
         dated = replace(settings, template_date=settings.template_date or host.date)
-        plan = make_plan(source, dated, (folder.location, *host.protected_paths), saved, folder.sibling)
-        run = Run(plan, settings, host, saved, resumable=True, lookahead=_FOLDER_LOOKAHEAD_BYTES)
+        saved = folder.saved()
+        plan = make_plan(source, dated, (folder.location, *host.protected_paths), saved, folder.siblings)
+        run = Run(plan, settings, host, _buffers(folder, settings), resumable=True, lookahead=_FOLDER_LOOKAHEAD_BYTES)
         _exhaust(run, lambda: stages.write_parts(stages.chain(run), folder, run))
-    if saved is not None and saved.buffers is None:  # The run read only the inputs that might have changed.
-        log.info("%s is already finished", folder.location)
-        return saved.ledger.stats
+    if saved is not None and plan.schedule.is_finished:  # The run read only the inputs that might have changed.
+        log.info("%s is already finished%s", folder.location, ", and no input is new" * settings.append)
+        return saved.stats
+    if saved is not None and saved.complete:
+        read, packed = (
+            run.stats.records_read - saved.stats.records_read,
+            run.stats.records_packed - saved.stats.records_packed,
+        )
+        log.info(
+            "this append read %s records and packed %s; the counts are the whole folder's", f"{read:,}", f"{packed:,}"
+        )
     return run.stats
+
+
+def _buffers(folder: ClaimedFolder, settings: Settings) -> Buffers | None:
+    """An append starts with no open bin, and goes on with the list of rejects if that is the same file."""
+    last = folder.committer.last
+    if last is None or not last.manifest.complete:
+        return folder.committer.load_buffers()
+    rejects, size = settings.rejects, 0
+    if rejects is not None and rejects == last.manifest.settings["rejects"] and os.path.isfile(rejects):
+        size = os.path.getsize(rejects)
+        size = size if last.manifest.rejects_bytes is None else min(size, last.manifest.rejects_bytes)
+    return Buffers(OpenBins(0, 0, []), None, [], size)
 
 
 def _exhaust(run: Run, last_stage: Callable[[], AsyncGenerator[Any, None]]) -> None:

@@ -18,7 +18,7 @@ from stream.model.stats import Stats
 from stream.packing.accounting import Account
 from stream.packing.binning import Binner, Group
 from stream.settings import Settings
-from stream.stored.state import Buffers, RunState
+from stream.stored.state import Buffers
 from stream.writing.rejects import RejectsFile
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class Packer:
     """Joins the account, the binner and the list of rejects. Any thread may take a `snapshot` between two batches.
 
     Given `starts`, it keeps what a snapshot needs: the inputs' positions, and each bin until it is `delivered`.
+    It goes on from the `layout` and `buffers` of an earlier run, if there was one.
     """
 
     def __init__(
@@ -36,17 +37,17 @@ class Packer:
         settings: Settings,
         stats: Stats,
         starts: list[InputPosition] | None = None,
-        saved: RunState | None = None,
+        layout: RowLayout | None = None,
+        buffers: Buffers | None = None,
         *,
         sources: bool,
     ) -> None:
-        buffers = saved and saved.buffers
         self._settings = settings
         self._sources = sources
-        self._layout = saved.ledger.layout if saved and buffers else layout_for(settings)
+        self._layout = layout or layout_for(settings)
         self._binner = Binner(settings, self._layout, *((buffers.open, buffers.shuffle) if buffers else ()))
         self._rejects = RejectsFile(settings.rejects, buffers.rejects_bytes if buffers else 0)
-        self._positions = None if starts is None else list(starts)
+        self._positions = None if starts is None else dict(enumerate(starts))
         self._undelivered = deque(buffers.ready if buffers else ())
         self._ungathered = list(self._undelivered)
         self._inputs: list[str] = []
@@ -80,14 +81,33 @@ class Packer:
         for _ in range(bins):
             self._undelivered.popleft()
 
-    def snapshot(self) -> tuple[RowLayout, Stats, list[InputPosition], Buffers]:
-        """Later batches leave it alone, and the rejects that it counts are on disk."""
+    def standing(self) -> tuple[RowLayout, Stats]:
+        with self._lock:
+            return self._layout, self.account.snapshot()
+
+    def positions(self) -> dict[int, InputPosition]:
+        with self._lock:
+            return dict(self._positions or {})
+
+    def forget(self, committed: list[InputPosition]) -> None:
+        """The positions that are as `committed` need not be in a snapshot."""
+        with self._lock:
+            for index, position in enumerate(committed):
+                if self._positions and self._positions.get(index) == position:
+                    del self._positions[index]
+
+    def snapshot(self, *, forget: bool = False) -> tuple[RowLayout, Stats, dict[int, InputPosition], Buffers]:
+        """Later batches leave it alone, and the rejects that it counts are on disk.
+
+        After one that is to `forget` them, the next has only the positions that have moved.
+        """
         assert self._positions is not None
         with self._lock:
             if self._failure is not None:
                 raise self._failure
             buffers = Buffers(*self._binner.snapshot(), list(self._undelivered), self._rejects.snapshot())
-            return self._layout, self.account.snapshot(), list(self._positions), buffers
+            positions, self._positions = self._positions, {} if forget else dict(self._positions)
+            return self._layout, self.account.snapshot(), positions, buffers
 
     def close(self) -> None:
         with self._lock:
@@ -105,8 +125,7 @@ class Packer:
         self.account.count_batch(batch, int(lengths.sum()), rejects)
         self._complete(self._binner.add(sequences, (lengths - self._layout.shift).tolist()))
         if self._positions is not None and batch.progress is not None:
-            index = batch.progress.index
-            self._positions[index : index + 1] = [batch.progress.after]
+            self._positions[batch.progress.index] = batch.progress.after
 
     def _settle_layout(self, batch: Batch[Sequence]) -> None:
         vocabulary, pad_id = batch.vocabulary, self._settings.pad_id

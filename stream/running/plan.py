@@ -1,21 +1,29 @@
 """What is settled before any record is packed, so that no stage or shard decides it for itself."""
 
+import logging
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from stream.errors import ResumeError, SettingsError
+from msgspec.structs import replace
+
+from stream.errors import ResumeError, SettingsError, printable
 from stream.parsing.parser import Opening, opening_of
 from stream.parsing.shapes import keys_to_read
 from stream.reading.frames import FrameSource
-from stream.reading.schedule import Schedule
-from stream.reading.shards import BY_RECORD
+from stream.reading.schedule import Past, Schedule, following, fresh, resumed
+from stream.reading.shards import BY_RECORD, share_of
+from stream.running.appending import new_inputs
 from stream.settings import PathLike, Settings, Shape
 from stream.storage.inputs import Input
-from stream.storage.listing import list_inputs
+from stream.storage.listing import is_queue, list_inputs, require_known
 from stream.storage.paths import refuse_overwriting
-from stream.stored.state import Ledger, RunState, as_begun, changes_since
+from stream.stored.manifest import Manifest, is_complete
+from stream.stored.state import Ledger, as_begun, changes_since
+
+log = logging.getLogger("stream")
 
 
 @dataclass(frozen=True)
@@ -30,45 +38,78 @@ class Plan:
     opening: Opening | None
     # The files and folders that the run writes, which must not be inputs too.
     protected_paths: tuple[PathLike, ...]
+    # Where the run before this one ended.
+    saved: Ledger | None
 
     def list_inputs(self) -> list[Input]:
-        """The inputs as they are now."""
-        return _listed(self.source, self.settings, self.protected_paths)
+        """The files of a feed as they are now."""
+        return [each for each in list_inputs(self.source, follow=True) if each.same_as is None]
+
+    def refuse_protected(self, each: Input) -> None:
+        refuse_overwriting([each.name], self.protected_paths)
 
 
 def make_plan(
     source: Any,
     settings: Settings,
     protected_paths: tuple[PathLike, ...] = (),
-    saved: RunState | None = None,
-    sibling: Ledger | None = None,
+    saved: Ledger | None = None,
+    siblings: Sequence[Manifest] = (),
 ) -> Plan:
-    """The plan to go on from `saved`, or else to start as the shard `sibling` did."""
-    earlier = saved.ledger if saved else sibling
+    """The plan to go on from `saved`, or else to start as the other shards, the `siblings`, did."""
+    earlier = saved or next(iter(siblings), None)
     settings = as_begun(settings, earlier.settings if earlier else None)
     protected_paths += () if settings.rejects is None else (settings.rejects,)
-    if settings.share[1] > 1 and "read" in (settings.after or {}) and settings.given_shape is None:
-        raise SettingsError("with a stage after 'read', each shard could find another shape; name it with --shape")
-    schedule = Schedule.fresh(_listed(source, settings, protected_paths), settings)
-    if saved:
-        ledger, followed = saved.ledger, settings.follow or bool(saved.buffers and saved.ledger.followed)
-        if changes := changes_since(ledger, settings):
-            raise ResumeError(f"the settings changed: {'; '.join(changes)}; go on with the old ones, or start anew")
-        schedule = schedule.resumed(ledger.inputs, ledger.plan, settings, growing=followed, repaired=ledger.failed_in)
-    shape: Any = settings.given_shape or (saved and saved.ledger.stats.shape)
-    is_settled = schedule.division.division == BY_RECORD or (saved and saved.ledger.stats.records_packed)
+    _refuse_for_shards(source, settings)
+    listed = _listed(source, settings, earlier, saved)
+    refuse_overwriting([each.name for each in listed if each.items is None], protected_paths)
+    schedule = fresh(listed, settings) if saved is None else _going_on(listed, settings, saved, siblings)
+    shape: Any = settings.given_shape or (saved and saved.stats.shape)
+    is_settled = schedule.division.division == BY_RECORD or (saved and saved.stats.records_packed)
     opening = None if is_settled else _peek(schedule.listed, settings)
-    return Plan(source, settings, schedule, shape, opening, protected_paths)
+    return Plan(source, settings, schedule, shape, opening, protected_paths, saved)
 
 
 def frame_source(settings: Settings, loop_token: Any = None) -> FrameSource:
     return FrameSource(settings, partial(keys_to_read, settings), loop_token)
 
 
-def _listed(source: Any, settings: Settings, protected_paths: tuple[PathLike, ...]) -> list[Input]:
-    inputs = list_inputs(source, follow=settings.follow)
-    refuse_overwriting([each.name for each in inputs if each.items is None], protected_paths)
-    return inputs
+def _refuse_for_shards(source: Any, settings: Settings) -> None:
+    if settings.share[1] > 1 and "read" in (settings.after or {}) and settings.given_shape is None:
+        raise SettingsError("with a stage after 'read', each shard could find another shape; name it with --shape")
+    if settings.share[1] > 1 and is_queue(source):
+        raise SettingsError("--shard cannot divide a queue; give each consumer its own partitions and its own folder")
+
+
+def _listed(source: Any, settings: Settings, earlier: Ledger | None, saved: Ledger | None) -> list[Input]:
+    is_feed = settings.follow or bool(saved and saved.followed)
+    listed = list_inputs(source, follow=is_feed)
+    if saved and is_feed and not settings.follow:  # A feed may be empty by now, but a mistyped one must not finish.
+        require_known(source, {each.name for each in saved.inputs})
+    # The first release read a file once for each link to it, and a run that began so must go on so.
+    if earlier and not is_feed and earlier.plan.listing == share_of(listed, 0, 1)[1].listing:
+        return listed
+    if link := next((each for each in listed if each.same_as), None):
+        log.warning("%s", printable(f"{link.name} is {link.same_as} by way of a link; each file is read only once"))
+    return [each for each in listed if each.same_as is None]
+
+
+def _going_on(listed: list[Input], settings: Settings, saved: Ledger, siblings: Sequence[Manifest]) -> Schedule:
+    has_finished = is_complete(saved)
+    if changes := changes_since(saved, settings, is_complete=has_finished):
+        raise ResumeError(f"the settings changed: {'; '.join(changes)}; go on with the old ones, or start anew")
+    if saved.followed or settings.follow:
+        inputs = saved.inputs
+        if not saved.followed:
+            inputs = [replace(each, behind=bool(each.size) and not each.done) for each in inputs]
+        return following(listed, settings, inputs, saved.plan, sealed=has_finished and not settings.append)
+    past = Past(saved.inputs, saved.plan, saved.appends, has_finished, saved.failed_in)
+    if not (saved.appends or settings.append):
+        return resumed(listed, listed, settings, past)
+    schedule = resumed(listed, new_inputs(listed, settings, saved, siblings, frame_source(settings)), settings, past)
+    if any(other.appends > saved.appends and other.plan != schedule.division for other in siblings):
+        raise ResumeError("another shard is appending other inputs than these; give every shard the same")
+    return schedule
 
 
 def _peek(listed: list[Input], settings: Settings) -> Opening | None:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from stream.errors import ResumeError
+from stream.model.layout import RowLayout
+from stream.model.positions import InputPosition
 from stream.model.stats import Stats
 from stream.reading.reader import Reader
 from stream.running.host import Host
@@ -18,7 +20,8 @@ from stream.running.progress import Progress
 from stream.running.user_stages import checked
 from stream.running.wiring import QUEUE_BYTES, Wiring
 from stream.settings import Settings, StageName
-from stream.stored.state import Ledger, RunState, TokenizerFacts, as_begun, tokenizer_change
+from stream.stored.manifest import is_complete
+from stream.stored.state import Buffers, Ledger, RunState, TokenizerFacts, as_begun, tokenizer_change
 from stream.threads import Job
 from stream.tokenizer.loading import begin_loading, load_tokenizer
 
@@ -51,7 +54,8 @@ class Context:
 class Run(Context):
     """One planned run. Only a `resumable` one has a `state()`, which costs a checksum of the input.
 
-    `given` are the settings as the user gave them. `lookahead` bytes of input may wait to be packed.
+    `given` are the settings as the user gave them, and `buffers` those that the plan's earlier run left.
+    `lookahead` bytes of input may wait to be packed.
     """
 
     def __init__(
@@ -59,7 +63,7 @@ class Run(Context):
         plan: Plan,
         given: Settings,
         host: Host,
-        saved: RunState | None = None,
+        buffers: Buffers | None = None,
         *,
         resumable: bool = False,
         wants_sources: bool = False,
@@ -69,18 +73,19 @@ class Run(Context):
         self.plan = plan
         self.resumable = resumable
         self.lookahead = lookahead
+        saved = plan.saved
         self.idle_options = None if saved else IdleOptions(given)
         self.reader: Reader | None = None
         # A finished run is read again only to see that its input is the same, and must keep its list of rejects.
-        is_finished = saved is not None and saved.buffers is None
+        is_finished = plan.schedule.is_finished
         self.packer = Packer(
             replace(plan.settings, rejects=None) if is_finished else plan.settings,
-            copy.deepcopy(saved.ledger.stats) if saved and not is_finished else Stats(),
+            copy.deepcopy(saved.stats) if saved and not is_finished else Stats(),
             plan.schedule.starts if resumable else None,
-            saved,
+            saved.layout if saved and not is_finished else None,
+            None if is_finished else buffers,
             sources=wants_sources or plan.settings.sources or "pack" in (plan.settings.after or {}),
         )
-        self._saved = saved
         self._facts: TokenizerFacts | None = None
         loading = host.tokenizer or begin_loading(plan.settings)
         self._loading = Job("load", lambda: self._checked(loading.result()))
@@ -94,10 +99,10 @@ class Run(Context):
         return self._loading.result()
 
     def _checked(self, tokenizer: "Tokenizer | None") -> "Tokenizer | None":
-        saved = self._saved
+        saved = self.plan.saved
         if self.resumable and tokenizer:
             self._facts = _facts(tokenizer, self.settings)
-        if saved and (change := tokenizer_change(saved.ledger.tokenizer, self._facts, engine=bool(saved.buffers))):
+        if saved and (change := tokenizer_change(saved.tokenizer, self._facts, engine=not is_complete(saved))):
             raise ResumeError(change)
         return tokenizer
 
@@ -108,19 +113,37 @@ class Run(Context):
     def delivered(self, bins: int) -> None:
         self.packer.delivered(bins)
 
+    def ledger(self) -> Ledger:
+        return self._ledger(*self.packer.standing(), [])
+
+    def moved(self) -> dict[int, InputPosition]:
+        return self.packer.positions()
+
     def state(self) -> RunState:
         """A snapshot to resume from, once the packer has begun."""
-        layout, stats, positions, buffers = self.packer.snapshot()
-        ledger = Ledger(
+        return self._snapshot(forget=False)[0]
+
+    def take_changes(self) -> tuple[RunState, list[int]]:
+        return self._snapshot(forget=True)
+
+    def _snapshot(self, *, forget: bool) -> tuple[RunState, list[int]]:
+        layout, stats, positions, buffers = self.packer.snapshot(forget=forget)
+        indices = sorted(positions)
+        ledger = self._ledger(layout, stats, [positions[index] for index in indices])
+        return RunState(ledger=ledger, buffers=buffers), indices
+
+    def _ledger(self, layout: RowLayout, stats: Stats, inputs: list[InputPosition]) -> Ledger:
+        schedule = self.plan.schedule
+        return Ledger(
             settings=self.settings.pinned(),
             tokenizer=self._facts,
             layout=layout,
             stats=stats,
-            plan=self.plan.schedule.division,
-            followed=self.plan.schedule.growing,
-            inputs=positions,
+            plan=schedule.division,
+            followed=schedule.growing,
+            inputs=inputs,
+            appends=schedule.appends,
         )
-        return RunState(ledger=ledger, buffers=buffers)
 
     def drive(self, consume: Callable[[], Awaitable[None]]) -> None:
         """Run `consume`, which iterates over the run's stages, on an event loop of its own in this thread."""

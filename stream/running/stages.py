@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio.lowlevel
 
-from stream.errors import DataError, SettingsError, Stopped
+from stream.errors import SettingsError, Stopped
 from stream.formats import layout_for
 from stream.model.batches import Batch
 from stream.model.records import Sequence
@@ -18,6 +18,7 @@ from stream.model.stats import Stats
 from stream.parsing.normalizer import Normalizer
 from stream.parsing.parser import Opening, Parser, opening_of
 from stream.reading.reader import Reader
+from stream.running.filling import fill
 from stream.running.packer import Packer
 from stream.running.plan import frame_source, make_plan
 from stream.running.run import Context, Run
@@ -26,8 +27,8 @@ from stream.running.wiring import queue
 from stream.settings import PathLike, Settings
 from stream.storage.paths import refuse_overwriting
 from stream.threads import closing_async
+from stream.writing.claim import ClaimedFolder
 from stream.writing.file import open_output, output_paths, with_format
-from stream.writing.folder import ClaimedFolder, PartWriter
 
 if TYPE_CHECKING:
     from stream.model.bins import Bins
@@ -62,7 +63,7 @@ async def read(source: Any, settings: Settings | Context) -> Stage:
                 opening = opening_of(records, plan.settings.given_shape)
 
         frames, checksums = frame_source(plan.settings, loop_token), bool(run and run.resumable)
-        reader = Reader(plan.schedule, plan.settings, frames, plan.list_inputs, look, checksums=checksums)
+        reader = Reader(plan.schedule, plan.settings, frames, plan, look, checksums=checksums)
         if run:
             run.reader = reader
         elif plan.settings.share[1] > 1:  # So that `write` learns of the other shards' inputs too.
@@ -215,27 +216,9 @@ def write(
 
 def write_parts(runs: "AsyncIterable[Bins]", folder: ClaimedFolder, run: Run) -> "AsyncGenerator[Bins, None]":
     """Writes bins to a folder, and yields nothing. If the run is stopped, it checkpoints."""
-    is_finished = folder.saved is not None and folder.saved.buffers is None
 
     def work(packed: "Iterator[Bins]") -> "Iterator[Bins]":
-        has_begun = False
-        with closing(PartWriter(folder, run.settings, run)) as parts:
-            try:
-                for bins in packed:
-                    if not has_begun:
-                        parts.begin()
-                        has_begun = True
-                    parts.write(bins)
-                if not is_finished:
-                    parts.finish()
-            except Stopped:
-                if has_begun and not is_finished:
-                    parts.suspend()
-                raise
-            except DataError as error:
-                if has_begun and not is_finished:
-                    parts.record_failed_input(error)
-                raise
+        fill(folder, packed, run)
         return iter(())
 
     return run.wiring.in_thread("write", runs, work)

@@ -146,32 +146,48 @@ def _decoder_for(start: bytes, name: str) -> tuple[str, Decoder]:
     return "plain", Plain()
 
 
-def decompressed(chunks: Iterator[bytes], name: str) -> Chunks:
-    """The plain bytes of `chunks`, with each idle signal passed on."""
-    start = b""
-    for chunk in chunks:
-        start += chunk
-        if len(start) >= _MAGIC_BYTES or start.startswith(b"{"):
-            break
-        if not chunk:
-            yield IDLE
-    if not start:
-        return
-    kind, decoder = _decoder_for(start, name)
+class Decompressor:
+    """Undoes whatever compression the first bytes show."""
 
-    def decode(data: bytes) -> Iterator[bytes]:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._start = b""
+        self._kind = ""
+        self._decoder: Decoder | None = None
+
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
+        if self._decoder is not None:
+            return self._decoded(self._decoder, chunk)
+        self._start += chunk
+        return self._begin() if len(self._start) >= _MAGIC_BYTES or self._start.startswith(b"{") else iter(())
+
+    def at_frame_boundary(self) -> bool:
+        return not self._start if self._decoder is None else self._decoder.at_frame_boundary()
+
+    def finish(self) -> Iterator[bytes]:
+        if self._start:
+            yield from self._begin()
+        if not self.at_frame_boundary():
+            raise self._fault("truncated or ends in junk")
+
+    def _begin(self) -> Iterator[bytes]:
+        start, self._start = self._start, b""
+        self._kind, self._decoder = _decoder_for(start, self._name)
+        return self._decoded(self._decoder, start)
+
+    def _decoded(self, decoder: Decoder, data: bytes) -> Iterator[bytes]:
         try:
             yield from filter(None, decoder.feed(data))
         except (ValueError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-            raise DataError(f"the {kind} stream is corrupt ({error}); fetch or write the file again", name) from error
+            raise self._fault(f"corrupt ({error})") from error
 
-    yield from decode(start)
-    del start
+    def _fault(self, what: str) -> DataError:
+        return DataError(f"the {self._kind} stream is {what}; fetch or write the file again", self._name)
+
+
+def decompressed(chunks: Iterator[bytes], name: str) -> Chunks:
+    """The plain bytes of `chunks`, with each idle signal passed on."""
+    decompressor = Decompressor(name)
     for chunk in chunks:
-        if chunk:
-            yield from decode(chunk)
-        else:
-            decoder.at_frame_boundary()
-            yield IDLE
-    if not decoder.at_frame_boundary():
-        raise DataError(f"the {kind} stream is truncated or ends in junk; fetch or write the file again", name)
+        yield from decompressor.feed(chunk) if chunk else [IDLE]
+    yield from decompressor.finish()

@@ -3,15 +3,17 @@
 import logging
 import os
 import re
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from stream.errors import printable
+from stream.storage.paths import is_url
 
 log = logging.getLogger("stream")
 
 ITERABLE = "<iterable>"
+QUEUE = "<queue>"
 UNDER_WAY = r"\.(tmp|temp|part|partial|incomplete|inprogress|crdownload|_COPYING_)$"
 
 _DATA_NAME = re.compile(r"\.(jsonl?|ndjson|jsonlines|parquet|pq|zstd?|gz|bz2|xz)$", re.IGNORECASE)
@@ -21,16 +23,23 @@ _DATA_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"|\x28\xb5\x2f\xfd|\x
 
 @dataclass(frozen=True)
 class Input:
-    """One file, pipe or iterable. Only a regular file has a size."""
+    """One file, pipe, iterable or queue. Only a regular file has a size."""
 
     name: str
     size: int | None = None
     stamp: str | None = None
     inode: int | None = None
-    items: Iterable[Any] | AsyncIterable[Any] | None = None
+    items: Iterable[Any] | AsyncIterable[Any] | Callable[[Any], Any] | None = None
     # This run takes the records whose number, modulo `stride`, is one of `residues`.
     stride: int = 1
     residues: tuple[int, ...] = (0,)
+    # A link leads to a file that its folder or glob also gives under this name.
+    same_as: str | None = None
+
+    @property
+    def is_stream(self) -> bool:
+        """It can be read only once, and its name says nothing of what it holds."""
+        return self.size is None and not is_url(self.name)
 
     @property
     def label(self) -> str:

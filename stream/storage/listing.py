@@ -1,33 +1,49 @@
 """Expands files, folders, globs and URLs into a list of inputs in a stable order."""
 
 import glob
+import logging
 import os
 import re
 import stat
+from collections import Counter
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from fnmatch import fnmatch
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
-from stream.errors import DataError, SettingsError, io_errors
-from stream.storage.inputs import ITERABLE, UNDER_WAY, Input, is_data
+from stream.errors import DataError, SettingsError, io_errors, printable
+from stream.storage.inputs import ITERABLE, QUEUE, UNDER_WAY, Input, is_data
 from stream.storage.paths import PRIVATE_FOLDER, STDIN, is_url
+
+log = logging.getLogger("stream")
+
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 
 
 def patterns_of(source: Any) -> list[str] | None:
-    """The paths that `source` names, or None where it is an iterable of records."""
+    """The paths that `source` names, or None where it is an iterable of records or a queue."""
     if isinstance(source, str | os.PathLike):
         return [os.fspath(source)]
     if isinstance(source, list | tuple) and source and all(isinstance(each, str | os.PathLike) for each in source):
         return [os.fspath(each) for each in source]
-    if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable | AsyncIterable):
-        raise SettingsError(f"the source must be paths or an iterable of dicts, not {type(source).__name__}")
+    if isinstance(source, Mapping | bytes) or not (isinstance(source, Iterable | AsyncIterable) or is_queue(source)):
+        kinds = "paths, an iterable of dicts, or a function of a cursor"
+        raise SettingsError(f"the source must be {kinds}, not {type(source).__name__}")
     return None
+
+
+def is_queue(source: Any) -> bool:
+    return callable(source) and not isinstance(source, Iterable | AsyncIterable)
 
 
 def list_inputs(source: Any, *, follow: bool = False) -> list[Input]:
     """Each pattern's files in sorted order, and the patterns in the order given. Under `follow` none need exist."""
     patterns = patterns_of(source)
     if patterns is None:
-        return [Input(ITERABLE, items=source)]
+        return [Input(QUEUE if is_queue(source) else ITERABLE, items=source)]
     inputs = []
     for pattern in patterns:
         if is_url(pattern) and follow:
@@ -37,8 +53,36 @@ def list_inputs(source: Any, *, follow: bool = False) -> list[Input]:
         if not found and not follow:
             cause = "no data files in this folder" if os.path.isdir(pattern) else "no such file, and no match as a glob"
             raise DataError(cause, pattern)
+        if not follow:
+            _warn_of_splits(found)
         inputs += found
     return inputs
+
+
+def require_known(source: Any, names: set[str]) -> None:
+    """Each path must exist, or be one that the `names` once matched."""
+    for pattern in patterns_of(source) or ():
+        if pattern == "-" or os.path.lexists(pattern) or _expand(pattern, follow=True):
+            continue
+        path = os.path.normpath(os.path.expanduser(pattern))
+        if not any(
+            name == path or fnmatch(name, path.replace("**/", "*")) or name.startswith(path + os.sep) for name in names
+        ):
+            raise DataError("no such file, and no match as a glob", pattern)
+
+
+def _warn_of_splits(found: list[Input]) -> None:
+    """A dataset's folder often holds its test split too. Only what tells the files apart is looked at."""
+    names = [each.name for each in found]
+    # The folders that the first and last name share are those that all do.
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(names[0].split("/"), names[-1].split("/"), strict=False))
+    start = sum(len(folder) + 1 for folder, _ in shared)
+    held_out = [name for name in names if _HELD_OUT.search(name, start)]
+    if held_out and len(held_out) < len(names):
+        advice = "name the files to train on if it is not meant to be"
+        log.warning(
+            "%s", printable(f"{held_out[0]} looks like a held-out split, and is packed with the rest; {advice}")
+        )
 
 
 def _expand(pattern: str, follow: bool) -> list[Input]:
@@ -60,9 +104,27 @@ def _expand(pattern: str, follow: bool) -> list[Input]:
     inputs = []
     for name in sorted(names):
         with io_errors(name, "read it"):
-            if not follow or os.path.exists(name):
+            try:
                 inputs.append(_local_input(name))
-    return inputs
+            except FileNotFoundError:
+                if not follow:
+                    raise
+    return _with_links_marked(inputs)
+
+
+def _with_links_marked(inputs: list[Input]) -> list[Input]:
+    """Of several names for one file, the one that counts is the first that passes through the fewest links."""
+    inodes = Counter(each.inode for each in inputs)
+    real = {each.name: os.path.realpath(each.name) for each in inputs if each.inode and inodes[each.inode] > 1}
+    counted: dict[str, str] = {}
+    for name in sorted(real, key=_links_in):
+        counted.setdefault(real[name], name)
+    links = {name: counted[path] for name, path in real.items() if counted[path] != name}
+    return [replace(each, same_as=links[each.name]) if each.name in links else each for each in inputs]
+
+
+def _links_in(name: str) -> int:
+    return sum(path.is_symlink() for path in (Path(name), *Path(name).parents))
 
 
 def _is_wanted_match(match: str, pattern: str, follow: bool) -> bool:
@@ -77,11 +139,15 @@ def _walk(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in ancestors:  # A loop of links.
         return
-    for name in os.listdir(folder):
-        path = os.path.normpath(os.path.join(folder, name))
-        if not os.path.isdir(path):
+    entries = []
+    # A folder that has just been removed holds nothing.
+    with io_errors(folder, "list it"), suppress(FileNotFoundError, NotADirectoryError):
+        entries = list(os.scandir(folder))
+    for entry in entries:
+        path = os.path.normpath(entry.path)
+        if not entry.is_dir():
             yield path
-        elif not name.startswith(".") and name != "__MACOSX" and not _is_output(path):
+        elif not entry.name.startswith(".") and entry.name not in ("__MACOSX", "lost+found") and not _is_output(path):
             yield from _walk(path, (*ancestors, real))
 
 
@@ -90,10 +156,10 @@ def _is_output(folder: str) -> bool:
 
 
 def _start_of(name: str) -> bytes:
-    if not os.path.isfile(name):
-        return b""
-    with open(name, "rb") as file:
-        return file.read(256)
+    if os.path.isfile(name):
+        with io_errors(name, "read it"), suppress(FileNotFoundError), open(name, "rb") as file:
+            return file.read(256)
+    return b""
 
 
 def _local_input(name: str) -> Input:

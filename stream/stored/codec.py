@@ -1,19 +1,23 @@
 """Manifests, checkpoints and saved states, to the bytes of the newest format and from those of any."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
 
 from stream.errors import ResumeError
-from stream.stored import version_1
-from stream.stored.manifest import Checkpoint, Manifest
-from stream.stored.state import RunState
+from stream.model.positions import InputPosition
+from stream.stored import version_1, version_2
+from stream.stored.manifest import Checkpoint, Manifest, Part
+from stream.stored.state import Buffers, RunState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Value = TypeVar("Value")
 
+_VERSIONS = {1: version_1, 2: version_2}
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
@@ -23,52 +27,89 @@ class _Sealed(msgspec.Struct):
     checkpoint: msgspec.Raw
 
 
+class _Versioned(msgspec.Struct):
+    format_version: int = 1
+
+
+class _InlineCheckpoint(msgspec.Struct):
+    manifest: Manifest
+    buffers: Buffers | None
+    unfinished: Part | None = None
+
+
 def encode_manifest(manifest: Manifest) -> bytes:
-    return msgspec.json.format(_encode(manifest, version_1.Manifest), indent=1) + b"\n"
+    return msgspec.json.format(_encode(manifest, version_2.Manifest), indent=1) + b"\n"
 
 
 def decode_manifest(stored: bytes, name: str) -> Manifest:
-    return _decode(stored, version_1.Manifest, Manifest, name)
+    with _reading(name):
+        schemas = _schemas(msgspec.json.decode(stored, type=_Versioned).format_version, name)
+        return _decode(stored, schemas.Manifest, Manifest)
 
 
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
-    body = _encode(checkpoint, version_1.Checkpoint)
+    body = _encode(checkpoint, version_2.Checkpoint)
     return msgspec.json.encode(_Sealed(FORMAT_VERSION, hashlib.sha256(body).hexdigest(), msgspec.Raw(body)))
 
 
-def decode_checkpoint(stored: bytes, name: str) -> Checkpoint:
+def decode_checkpoint(stored: bytes, name: str) -> tuple[Checkpoint, Buffers | None]:
+    """Version 1 has its buffers inside it, and they come beside it here. Later ones name a file."""
     try:
         sealed = msgspec.json.decode(stored, type=_Sealed)
     except _UNREADABLE:
         sealed = _Sealed(FORMAT_VERSION, "", msgspec.Raw(b""))
-    _refuse_newer(sealed.format_version, name)
+    schemas = _schemas(sealed.format_version, name)
     if hashlib.sha256(sealed.checkpoint).hexdigest() != sealed.sha256:
-        raise ResumeError(f"{name} is damaged; the parts in the manifest are whole, but the run cannot resume")
-    return _decode(bytes(sealed.checkpoint), version_1.Checkpoint, Checkpoint, name)
+        raise damaged(name)
+    with _reading(name):
+        if schemas is not version_1:
+            return _decode(sealed.checkpoint, schemas.Checkpoint, Checkpoint), None
+        inline = _decode(sealed.checkpoint, version_1.Checkpoint, _InlineCheckpoint)
+        return Checkpoint(inline.manifest, None, inline.unfinished), inline.buffers
+
+
+def damaged(name: str) -> ResumeError:
+    return ResumeError(f"{name} is damaged; the parts in the manifest are whole, but the run cannot resume")
+
+
+def encode_sightings(positions: dict[int, InputPosition]) -> bytes:
+    return _encode(positions, version_2.Sightings)
+
+
+def decode_sightings(stored: bytes, name: str) -> dict[int, InputPosition]:
+    with _reading(name):
+        return _decode(stored, version_2.Sightings, dict[int, InputPosition])
 
 
 def encode_state(state: RunState) -> dict[str, Any]:
-    return msgspec.json.decode(_encode(state, version_1.State), type=dict[str, Any])
+    return msgspec.json.decode(_encode(state, version_2.State), type=dict[str, Any])
 
 
 def decode_state(stored: Any) -> RunState:
-    return _decode(stored, version_1.State, RunState, "the saved state")
+    with _reading(name := "the saved state"):
+        schemas = _schemas(msgspec.convert(stored, _Versioned).format_version, name)
+        return msgspec.convert(msgspec.convert(stored, schemas.State), RunState, from_attributes=True)
 
 
-def _encode(value: object, schema: type) -> bytes:
+def _encode(value: object, schema: Any) -> bytes:
     return msgspec.json.encode(msgspec.convert(value, schema, from_attributes=True))
 
 
-def _decode(stored: Any, schema: type, kind: type[Value], name: str) -> Value:
-    """From JSON, or its plain Python form. The version is looked at first, so a newer one is not called damaged."""
+def _decode(stored: bytes | msgspec.Raw, schema: Any, kind: type[Value]) -> Value:
+    """A field that an older version lacks takes its default."""
+    return msgspec.convert(msgspec.json.decode(stored, type=schema), kind, from_attributes=True)
+
+
+def _schemas(version: int, name: str) -> Any:
+    """The version is looked at first, so that a newer file is not called damaged."""
+    if version > FORMAT_VERSION:
+        raise ResumeError(f"{name} has format version {version}; upgrade streampack to open it")
+    return _VERSIONS[max(version, 1)]
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
-        plain = msgspec.json.decode(stored) if isinstance(stored, bytes) else stored
-        _refuse_newer(plain.get("format_version") if isinstance(plain, dict) else None, name)
-        return msgspec.convert(msgspec.convert(plain, schema), kind, from_attributes=True)
+        yield
     except _UNREADABLE as error:
         raise ResumeError(f"{name} is damaged or not streampack's: {error}") from error
-
-
-def _refuse_newer(version: object, name: str) -> None:
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ResumeError(f"{name} has format version {version}; upgrade streampack to open it")

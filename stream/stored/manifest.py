@@ -8,7 +8,7 @@ import msgspec
 from stream.formats.counts import Counts
 from stream.parsing.shapes import FINE_TUNING
 from stream.storage.paths import PRIVATE_FOLDER
-from stream.stored.state import Buffers, Ledger, settings_changes, tokenizer_change
+from stream.stored.state import Ledger, settings_changes, tokenizer_change
 
 MANIFEST_NAME = re.compile(r"manifest(?:-(\d+)-of-(\d+))?\.json")
 
@@ -35,6 +35,13 @@ class Names(NamedTuple):
     def checkpoint(self) -> str:
         return f"{self.private}/checkpoint.json"
 
+    @property
+    def sightings(self) -> str:
+        return f"{self.private}/sightings.json"
+
+    def journal(self, follows: str) -> str:
+        return f"{self.private}/journal-{follows[:32]}.json"
+
     def part(self, number: int) -> str:
         return f"part{self.tag}-{number:05d}"
 
@@ -60,12 +67,15 @@ class Part(Counts, kw_only=True):
 class Manifest(Ledger, kw_only=True):
     complete: bool
     parts: list[Part]
+    # Once it is complete, the length of the list of rejects, which an append goes on from.
+    rejects_bytes: int | None = None
 
     @property
     def is_false_start(self) -> bool:
         """The run ended before it had anything to show, so another may start afresh, with any settings."""
         has_failed = self.failed_in is not None or not self.stats.records_packed
-        return has_failed and not (self.parts or self.complete or self.followed)
+        is_acknowledged = any(each.cursor is not None for each in self.inputs)
+        return has_failed and not (self.parts or self.complete or self.followed or self.appends or is_acknowledged)
 
     def differences(self, other: Ledger) -> str:
         """How another shard's run differs from this one, in what all shards must share."""
@@ -82,14 +92,33 @@ class Manifest(Ledger, kw_only=True):
                 changes.append("its records have another shape or mask")
         # Followed shards each see the files of their own moment; `verify` compares what they read.
         listings_differ = self.plan.listing != other.plan.listing and not (self.followed or other.followed)
-        if listings_differ or self.plan.division != other.plan.division:
+        if self.appends != other.appends:
+            changes.append(f"it has had {other.appends} appends, and the other {self.appends}; run each with --append")
+        elif listings_differ or self.plan.division != other.plan.division:
             changes.append("the input has changed, or divides into other shards")
         return "; ".join(changes)
 
 
+def is_complete(ledger: Ledger) -> bool:
+    return isinstance(ledger, Manifest) and ledger.complete
+
+
 class Checkpoint(msgspec.Struct):
-    """Replacing this file is the commit. `unfinished` holds the first bins of the next part, after a signal."""
+    """Replacing this file is the commit. `unfinished` holds the first bins of the next part, after a signal.
+
+    One that `follows` another file, which it names by its SHA-256, has only the parts and inputs that changed since.
+    """
 
     manifest: Manifest
-    buffers: Buffers | None
+    buffers: StoredFile | None
     unfinished: Part | None = None
+    follows: str | None = None
+    # The index of each of the inputs that changed.
+    moved: list[int] = []
+
+    def applied_to(self, whole: Manifest) -> Manifest:
+        """The manifest after this commit. It takes over the lists of `whole`, so the cost is that of the change."""
+        for index, position in zip(self.moved, self.manifest.inputs, strict=True):
+            whole.inputs[index : index + 1] = [position]
+        whole.parts.extend(self.manifest.parts)
+        return msgspec.structs.replace(self.manifest, inputs=whole.inputs, parts=whole.parts)

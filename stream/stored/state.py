@@ -12,7 +12,9 @@ from stream.packing.binning import Group, OpenBins
 from stream.packing.shuffle import ShuffleState
 from stream.parsing.spellings import CHOSEN_KEYS, MEDIA_KEYS
 from stream.reading.shards import Division
-from stream.settings import Settings, flag
+from stream.settings import DEFAULT_OPEN_BINS, Settings, flag
+
+PART_TOKENS = 1 << 25
 
 
 class TokenizerFacts(msgspec.Struct):
@@ -34,6 +36,8 @@ class Ledger(msgspec.Struct, kw_only=True):
     inputs: list[InputPosition]
     # The input on which the run last failed. It may be repaired past the last record packed.
     failed_in: str | None = None
+    # How many times inputs have been added since the first run finished. `plan` is that of the last time.
+    appends: int = 0
 
 
 class Buffers(msgspec.Struct):
@@ -46,10 +50,13 @@ class Buffers(msgspec.Struct):
 
 
 class RunState(msgspec.Struct, kw_only=True):
-    """Without `buffers` the run is finished."""
-
     ledger: Ledger
-    buffers: Buffers | None
+    buffers: Buffers
+
+
+def default_part_bins(pack_size: int) -> int:
+    """Each part's commit stores all open bins, so a part holds several times as many."""
+    return max(PART_TOKENS // pack_size, 4 * DEFAULT_OPEN_BINS)
 
 
 def as_begun(settings: Settings, earlier: dict[str, Any] | None) -> Settings:
@@ -57,16 +64,21 @@ def as_begun(settings: Settings, earlier: dict[str, Any] | None) -> Settings:
     date = settings.template_date or (earlier or {}).get("template_date") or settings.date
     # The first release ignored --chat-template for Alpaca records, and a run must not change its rows halfway.
     as_chat = earlier.get("as_chat", False) if earlier and settings.as_chat is None else settings.as_chat
-    return replace(settings, template_date=date, as_chat=as_chat)
+    part_bins = settings.part_bins
+    if earlier and settings.pack_size and part_bins == default_part_bins(settings.pack_size):
+        first_default = max(1, PART_TOKENS // settings.pack_size)  # That of the first release.
+        part_bins = first_default if earlier["part_bins"] == first_default else part_bins
+    return replace(settings, template_date=date, as_chat=as_chat, part_bins=part_bins)
 
 
-def changes_since(ledger: Ledger, settings: Settings) -> list[str]:
+def changes_since(ledger: Ledger, settings: Settings, *, is_complete: bool = False) -> list[str]:
     """The changes that keep a run with `settings` from going on where `ledger` ends."""
     before, now = dict(ledger.settings), settings.pinned()
     # Neither starting to skip bad records nor moving an empty list of rejects alters what was packed.
-    if before.get("on_error") == "fail":
+    # A folder that is fed for months may also skip one fault without skipping all later ones.
+    if before.get("on_error") == "fail" or ledger.followed or ledger.appends or settings.append:
         before["on_error"] = now["on_error"]
-    if not ledger.stats.records_dropped:
+    if not ledger.stats.records_dropped or (settings.append and is_complete):
         before["rejects"] = now["rejects"]
     return settings_changes(before, now)
 

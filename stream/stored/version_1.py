@@ -1,6 +1,6 @@
-"""Format version 1 as it lies on disk. Released files must always decode with these, so a key may only be added.
+"""Format version 1 as it lies on disk. Released files must always decode with these, so they never change.
 
-The run's own structs have fields of the same names, and are converted to these on their way out and back.
+The run's own structs have fields of the same names, and are converted from these.
 """
 
 from typing import Any

@@ -1,93 +1,87 @@
-"""One shard's claim on a folder: recovering what the last run committed, and committing more."""
+"""Recovers what a shard's last run committed, and commits more."""
 
-import hashlib
-import os
-import re
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from stream.errors import ResumeError, SettingsError
+from stream.errors import DataError, ResumeError
 from stream.formats import FORMATS
 from stream.formats.nemo_metadata import encode_metadata, metadata_name
-from stream.storage.paths import PRIVATE_FOLDER
 from stream.storage.store import Store
-from stream.stored.codec import decode_checkpoint, decode_manifest, encode_checkpoint, encode_manifest
-from stream.stored.manifest import MANIFEST_NAME, Checkpoint, Manifest, Names, Part, StoredFile
+from stream.stored.buffers import read_buffers, write_buffers
+from stream.stored.codec import damaged, decode_checkpoint, encode_checkpoint, encode_manifest
+from stream.stored.journal import digest_of, read_history
+from stream.stored.manifest import Checkpoint, Manifest, Names, Part, StoredFile
+from stream.stored.parts import checked_files, described
+from stream.stored.state import Buffers
+from stream.threads import Pacer
 from stream.writing.counting import CountingWriter
 
-_SHARED_NAMES = re.compile(r"part-\d+-of-\d+-\d+\..*|manifest-\d+-of-\d+\.json|\d+_metadata-\d+-of-\d+\.jsonl")
 # Tells `datasets.load_dataset(folder)` which files hold the data.
 _DATASET_CARD = ".huggingface.yaml", b"configs:\n- config_name: default\n  data_files: part-*\n"
-
-
-def refuse_foreign(store: Store, location: str, names: Names, reports: list[str]) -> None:
-    """Refuse a folder that holds anything but other shards of the same count, unless it is already this run's."""
-    own = {Path(path).name for path in reports if os.path.realpath(Path(path).parent) == os.path.realpath(location)}
-    for name in own:
-        if MANIFEST_NAME.fullmatch(name) or name.startswith("part-"):
-            raise SettingsError(f"{name} is one of the folder's own names; choose another for --stats or --rejects")
-    visible, runs = store.sizes(), store.sizes(PRIVATE_FOLDER)
-    counts = {int(match[1] or 1) for run in runs if (match := re.fullmatch(r"run(?:-\d+-of-(\d+))?", run))}
-    counts |= {other.shards for name in visible if (other := Names.of_manifest(name))}
-    if other_counts := counts - {names.shards}:
-        raise ResumeError(f"{location}: the settings changed: --shard divided this folder into {min(other_counts)}")
-    if "checkpoint.json" in store.sizes(names.private):
-        return
-    if (stored := store.read(names.manifest)) is not None:
-        decode_manifest(stored, f"{location}/{names.manifest}")
-        return
-    for name in sorted(visible):
-        by_sibling = names.shards > 1 and (_SHARED_NAMES.fullmatch(name) or (runs and not name.startswith("part")))
-        if not name.startswith(".") and name not in {"lost+found", *own} and (names.is_part(name) or not by_sibling):
-            raise ResumeError(f"{location}: holds files that this run did not write, such as {name}; use a new folder")
-
-
-def sibling_manifest(store: Store, location: str, names: Names) -> Manifest | None:
-    """The manifest of some other shard in the folder."""
-    for name in sorted(store.sizes()):
-        if MANIFEST_NAME.fullmatch(name) and name != names.manifest and (stored := store.read(name)):
-            manifest = decode_manifest(stored, f"{location}/{name}")
-            if not manifest.is_false_start:
-                return manifest
-    return None
+# A manifest of up to so many parts and inputs is written at each commit, and a larger one in this share of the time.
+_FEW_ENTRIES = 100
+_MANIFEST_SHARE = 0.005
 
 
 class Committer:
-    """The order of a commit: stage the parts, replace the checkpoint, reveal the parts, replace the manifest.
+    """The order of a commit: stage the files, replace the checkpoint, reveal the parts, and publish the checkpoint.
 
-    The checkpoint decides. Whatever follows it can be done again, and `tidy` does so after a crash.
+    Publishing replaces the manifest, or adds to its journal. The checkpoint decides: whatever follows it can be done
+    again, and `tidy` does so after a crash. `last` is the last checkpoint, with its manifest whole.
     """
 
     def __init__(self, store: Store, location: str, names: Names) -> None:
         self._store = store
         self._location = location
         self._names = names
+        self._head: str | None = None
+        self._journal: list[str] = []
+        self._manifests = Pacer(_MANIFEST_SHARE)
+        self._has_card = False
+        self._inline_buffers: Buffers | None = None
         self.last = self._load()
         self._revealed = 0
 
     def _load(self) -> Checkpoint | None:
-        names = self._names
-        if (stored := self._store.read(names.checkpoint)) is not None:
-            return decode_checkpoint(stored, f"{self._location}/{names.checkpoint}")
-        if (stored := self._store.read(names.manifest)) is None:
-            return None
-        manifest = decode_manifest(stored, f"{self._location}/{names.manifest}")
-        if not manifest.complete:
-            raise ResumeError(f"{self._location}: the run is unfinished, and its {names.checkpoint} is missing")
-        return Checkpoint(manifest, None)
+        store, location, names = self._store, self._location, self._names
+        if (stored := store.read(names.checkpoint)) is None:
+            history = read_history(store, location, names)
+            if history and not history.manifest.complete:
+                raise ResumeError(f"{location}: the run is unfinished, and its {names.checkpoint} is missing")
+            return history and Checkpoint(history.manifest, None)
+        checkpoint, self._inline_buffers = decode_checkpoint(stored, f"{location}/{names.checkpoint}")
+        if checkpoint.follows is None:
+            return checkpoint
+        history = read_history(store, location, names, until=checkpoint.follows)
+        if history is None or history.head != checkpoint.follows:
+            raise damaged(f"{location}/{names.manifest} or its journal")
+        return Checkpoint(checkpoint.applied_to(history.manifest), checkpoint.buffers, checkpoint.unfinished)
 
-    def tidy(self) -> None:
-        """Finish the last commit, and remove what came after it."""
+    def load_buffers(self) -> Buffers | None:
+        """Those of the last checkpoint."""
+        if self.last is None or self.last.buffers is None:
+            return self._inline_buffers if self.last else None
+        try:
+            with checked_files(self._store, self._location, [self.last.buffers], f"{self._names.private}/") as paths:
+                return read_buffers(paths[0])
+        except DataError as error:
+            raise ResumeError(f"the checkpoint is damaged: {error}") from error
+
+    def tidy(self, scratch: Path) -> None:
+        """Finish the last commit, in the newest format, and remove what came after it."""
         store, names, last = self._store, self._names, self.last
         kept = {"lock", "checkpoint.json"}
         if last is None:  # In an object store, a run that is being started afresh may have left an uncommitted part.
             for name in filter(names.is_part, store.sizes()):
                 store.remove(name)
         else:
+            if self._inline_buffers is not None:
+                last = replace(last, buffers=self.stage_buffers(self._inline_buffers, scratch))
             if "checkpoint.json" in store.sizes(names.private):
-                self._publish(last)
-            kept |= {file.name for file in last.unfinished.files} if last.unfinished else set()
+                self._commit_whole(last)
+                kept |= {Path(names.sightings).name, *_private_files(last)}
             expected = {file.name: file.bytes for part in last.manifest.parts for file in part.files}
             visible = store.sizes()
             for name, size in expected.items():
@@ -96,39 +90,81 @@ class Committer:
             for name in visible:
                 if names.is_part(name) and name not in expected and not last.manifest.complete:
                     store.remove(name)
+        self._inline_buffers = None
         for name in store.sizes(names.private).keys() - kept:
             store.remove(f"{names.private}/{name}")
 
     def stage(self, writer: CountingWriter, *, private: bool = False) -> Part:
-        files = []
+        files = list(map(described, writer.files))
         for path in writer.files:
-            with path.open("rb") as file:
-                files.append(
-                    StoredFile(path.name, path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
-                )
             self._store.stage(path, f"{self._names.private}/{path.name}" if private else path.name)
         return Part(files=files, **msgspec.structs.asdict(writer.counts))
 
-    def commit(self, checkpoint: Checkpoint) -> None:
-        before = self.last
-        self._store.replace(self._names.checkpoint, encode_checkpoint(checkpoint))
-        self.last = checkpoint
-        if before is not None and before.unfinished is not None and before.unfinished != checkpoint.unfinished:
-            for file in before.unfinished.files:
-                self._store.remove(f"{self._names.private}/{file.name}")
-        self._publish(checkpoint)
+    def stage_buffers(self, buffers: Buffers, scratch: Path) -> StoredFile:
+        stored = write_buffers(buffers, draft := scratch / "buffers.tmp")
+        if self.last is not None and self.last.buffers == stored:
+            draft.unlink()
+        else:
+            self._store.stage(draft.replace(scratch / stored.name), f"{self._names.private}/{stored.name}")
+        return stored
 
-    def _publish(self, checkpoint: Checkpoint) -> None:
-        store, names, manifest = self._store, self._names, checkpoint.manifest
-        if self._revealed == 0 and store.read(_DATASET_CARD[0]) is None:
-            store.replace(*_DATASET_CARD)
-        for part in manifest.parts[self._revealed :]:
+    def commit(self, change: Checkpoint, *, is_last: bool = False) -> None:
+        """`change` has only the parts and inputs that changed. A run's last commit leaves the manifest up to date."""
+        last = self.last
+        inputs, parts = (last.manifest.inputs, last.manifest.parts) if last else ([], [])
+        if is_last or last is None or last.manifest.complete or len(inputs) + len(parts) <= _FEW_ENTRIES:
+            whole = change.applied_to(replace(change.manifest, inputs=list(inputs), parts=list(parts)))
+            self._commit_whole(Checkpoint(whole, change.buffers, change.unfinished))
+            return
+        assert self._head
+        stored = encode_checkpoint(replace(change, follows=self._head))
+        self._store.replace(self._names.checkpoint, stored)
+        self._advance(Checkpoint(change.applied_to(last.manifest), change.buffers, change.unfinished))
+        self._journal.append(self._names.journal(self._head))
+        self._store.replace(self._journal[-1], stored)
+        self._head = digest_of(stored)
+
+    def refresh(self) -> None:
+        """Let the manifest catch up with its journal, if that is due."""
+        if self._journal and self.last and self._manifests.is_due:
+            self._commit_whole(self.last)
+
+    def record_failure(self, name: str) -> None:
+        assert self.last
+        self._commit_whole(replace(self.last, manifest=replace(self.last.manifest, failed_in=name)))
+
+    def _commit_whole(self, checkpoint: Checkpoint) -> None:
+        store, names = self._store, self._names
+        with self._manifests.timed():
+            store.replace(names.checkpoint, encode_checkpoint(checkpoint))
+            self._advance(checkpoint)
+            self._publish(checkpoint.manifest)
+        while self._journal:
+            store.remove(self._journal.pop())
+        if checkpoint.manifest.complete:
+            store.remove(names.sightings)
+            store.remove(names.checkpoint)
+
+    def _advance(self, checkpoint: Checkpoint) -> None:
+        before, self.last = self.last, checkpoint
+        for name in _private_files(before) - _private_files(checkpoint) if before else ():
+            self._store.remove(f"{self._names.private}/{name}")
+        if not self._has_card and self._store.read(_DATASET_CARD[0]) is None:
+            self._store.replace(*_DATASET_CARD)
+        self._has_card = True
+        for part in checkpoint.manifest.parts[self._revealed :]:
             for file in part.files:
-                store.reveal(file.name)
-        self._revealed = len(manifest.parts)
+                self._store.reveal(file.name)
+        self._revealed = len(checkpoint.manifest.parts)
+
+    def _publish(self, manifest: Manifest) -> None:
         if FORMATS[manifest.settings["format"]].has_nemo_metadata and manifest.parts:
             size, files = manifest.layout.pack_size, {part.files[0].name: part for part in manifest.parts}
-            store.replace(metadata_name(size, names.tag), encode_metadata(files, size))
-        store.replace(names.manifest, encode_manifest(manifest))
-        if manifest.complete:
-            store.remove(names.checkpoint)
+            self._store.replace(metadata_name(size, self._names.tag), encode_metadata(files, size))
+        self._store.replace(self._names.manifest, stored := encode_manifest(manifest))
+        self._head = digest_of(stored)
+
+
+def _private_files(checkpoint: Checkpoint) -> set[str]:
+    files = [checkpoint.buffers, *(checkpoint.unfinished.files if checkpoint.unfinished else ())]
+    return {file.name for file in files if file}

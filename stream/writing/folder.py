@@ -1,25 +1,22 @@
 """Writes a run into a folder, part by part, from wherever the last one stopped."""
 
 import logging
-import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, suppress
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
 from stream.errors import DataError, ResumeError, StreamError, io_errors
-from stream.formats import FORMATS, layout_for, require_library
+from stream.formats import FORMATS
 from stream.model.layout import RowLayout
-from stream.settings import PathLike, Settings
-from stream.storage.store import Store, open_store
-from stream.stored.manifest import Checkpoint, Manifest, Names, Part
+from stream.model.positions import InputPosition
+from stream.settings import Settings
+from stream.stored.manifest import Checkpoint, Manifest, Part
 from stream.stored.parts import read_part
-from stream.stored.state import RunState, as_begun, changes_since
-from stream.writing.commit import Committer, refuse_foreign, sibling_manifest
+from stream.stored.state import PART_TOKENS, Ledger, RunState
+from stream.writing.claim import ClaimedFolder
+from stream.writing.claim import folder_settings as folder_settings
 from stream.writing.counting import CountingWriter
 
 if TYPE_CHECKING:
@@ -27,67 +24,18 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("stream")
 
-_PART_TOKENS = 1 << 25
-
-
-def folder_settings(settings: Settings) -> Settings:
-    """`settings` with the defaults of a folder filled in."""
-    part_bins = settings.part_bins or (settings.pack_size and max(1, _PART_TOKENS // settings.pack_size))
-    shard = settings.shard if settings.share[1] > 1 else None
-    settings = replace(settings, format=settings.format or "jsonl", part_bins=part_bins, shard=shard)
-    layout_for(settings)
-    require_library(settings.format or "jsonl")
-    return settings
-
-
-@dataclass(frozen=True)
-class ClaimedFolder:
-    """A folder in which this run is the only writer of its shard. `sibling` is the manifest of another shard."""
-
-    location: str
-    names: Names
-    store: Store
-    committer: Committer
-    scratch: Path
-    sibling: Manifest | None
-
-    @property
-    def saved(self) -> RunState | None:
-        last = self.committer.last
-        return RunState(ledger=last.manifest, buffers=last.buffers) if last else None
-
-
-@contextmanager
-def claim_folder(
-    out_dir: PathLike, settings: Settings, reports: list[str], stopping: Callable[[], bool]
-) -> Iterator[ClaimedFolder]:
-    """`reports` are the other files that the run writes, which may lie in the folder."""
-    location, names = os.fspath(out_dir), Names(*settings.share)
-    with ExitStack() as stack:
-        with io_errors(location, "write to it"):
-            store = open_store(location, stopping)
-            refuse_foreign(store, location, names, reports)
-            scratch = stack.enter_context(store.claim(names.private))
-            committer = Committer(store, location, names)
-            if committer.last is not None and _starts_afresh(committer.last.manifest, settings):
-                committer.last = None
-            sibling = sibling_manifest(store, location, names) if committer.last is None else None
-        if committer.last is not None and committer.last.manifest.complete and settings.follow:
-            raise ResumeError(f"{location}: this folder is finished, so --follow cannot add to it")
-        yield ClaimedFolder(location, names, store, committer, scratch, sibling)
-
-
-def _starts_afresh(last: Manifest, settings: Settings) -> bool:
-    """A shard whose input is being repaired must keep its share of the files, so that one resumes."""
-    is_repair = settings.shard and last.failed_in and not changes_since(last, as_begun(settings, last.settings))
-    return last.is_false_start and not is_repair
-
 
 class Resumable(Protocol):
     """What a folder needs of the run that fills it."""
 
-    def state(self) -> RunState:
-        """All that has been read and not yet delivered."""
+    def ledger(self) -> Ledger:
+        """What the run is, without its inputs."""
+
+    def moved(self) -> dict[int, InputPosition]:
+        """The positions that have not been committed, by their index."""
+
+    def take_changes(self) -> tuple[RunState, list[int]]:
+        """All that has been read and not yet delivered. Of the inputs it has those that moved, whose indices follow."""
 
     def delivered(self, bins: int) -> None:
         """The next `bins` bins are now the writer's to keep."""
@@ -96,34 +44,42 @@ class Resumable(Protocol):
 class PartWriter:
     """Open bins are never flushed for a checkpoint, and a part is cut only by its size, so kills change no byte."""
 
-    def __init__(self, folder: ClaimedFolder, settings: Settings, run: Resumable) -> None:
+    def __init__(self, folder: ClaimedFolder, settings: Settings, run: Resumable, *, is_finished: bool) -> None:
+        """A folder that `is_finished` is only tidied."""
         assert settings.format
         self._folder = folder
         self._format, self._part_bins = settings.format, settings.part_bins
         self._run = run
+        self._is_finished = is_finished
+        self._is_followed = False
         self._committer = folder.committer
-        self._parts = list(folder.committer.last.manifest.parts) if folder.committer.last else []
+        self._count = len(folder.committer.last.manifest.parts) if folder.committer.last else 0
+        self._staged: list[Part] = []
         self._writer = self._next_writer()
         self._layout: RowLayout | None = None
 
+    @property
+    def committed(self) -> list[InputPosition]:
+        return self._committer.last.manifest.inputs if self._committer.last else []
+
     def begin(self) -> None:
         """Call it once the tokenizer has loaded and been checked. Only then may the folder change."""
-        folder, last, ledger = self._folder, self._committer.last, self._run.state().ledger
-        if folder.sibling is not None and (differences := folder.sibling.differences(ledger)):
+        folder, last, ledger = self._folder, self._committer.last, self._run.ledger()
+        if last is None and folder.siblings and (differences := folder.siblings[0].differences(ledger)):
             raise ResumeError(f"{folder.location}: this shard does not match the others in the folder: {differences}")
-        self._layout = ledger.layout
+        self._layout, self._is_followed = ledger.layout, ledger.followed and not self._is_finished
         with self._writing():
-            self._committer.tidy()
-            if last is None:
+            self._committer.tidy(folder.scratch)
+            if last is None or (last.manifest.complete and not self._is_finished):
                 self._commit()
             elif not last.manifest.complete:
-                log.info("resuming after %s records and %d parts", f"{ledger.stats.records_read:,}", len(self._parts))
+                log.info("resuming after %s records and %d parts", f"{last.manifest.stats.records_read:,}", self._count)
                 if last.unfinished is not None:
                     self._write_again(last.unfinished, last.manifest.layout)
 
     def write(self, bins: "Bins") -> None:
         assert bins.layout
-        self._layout, count, left = bins.layout, len(self._parts), bins
+        self._layout, left = bins.layout, bins
         with self._writing():
             while len(left):
                 room = self._room(left)
@@ -135,11 +91,13 @@ class PartWriter:
                     # The next part must be empty at a commit, so its first bins go into the checkpoint.
                     if self._room(left) is None and not (bins.flushed and len(left)):
                         self._commit()
-                        count = len(self._parts)
             if bins.flushed and self._writer.counts.bins:
                 self._stage_part()
-            if len(self._parts) > count:
+            if self._staged:
                 self._commit()
+            self._committer.refresh()
+            if self._is_followed:
+                self._folder.sightings.note(self._run.moved)
 
     def finish(self) -> None:
         with self._writing():
@@ -151,7 +109,7 @@ class PartWriter:
         """Checkpoint in the middle of a part, whose bins so far go into a private file."""
         writer, last, unfinished = self._writer, self._committer.last, None
         # The name differs from any other that a checkpoint may still point to, unless the content is the same.
-        stem = f"unfinished-{len(self._parts):05d}-{writer.counts.bins}"
+        stem = f"unfinished-{self._count:05d}-{writer.counts.bins}"
         with self._writing():
             if last and last.unfinished and last.unfinished.files[0].name.startswith(f"{stem}."):
                 unfinished = last.unfinished
@@ -161,15 +119,13 @@ class PartWriter:
                 names = zip(writer.files, FORMATS[self._format].part_suffixes, strict=True)
                 writer.files = [file.replace(file.with_name(stem + suffix)) for file, suffix in names]
                 unfinished = self._committer.stage(writer, private=True)
-            self._commit(unfinished)
+            self._commit(unfinished, is_last=True)
 
     def record_failed_input(self, error: DataError) -> None:
         """Note in the last checkpoint which input was at fault, so that it may be repaired."""
-        last = self._committer.last
         with suppress(OSError, StreamError):  # The first error is the one to report.
-            if last is not None and any(each.name == error.file for each in self._run.state().ledger.inputs):
-                manifest = msgspec.structs.replace(last.manifest, failed_in=error.file)
-                self._committer.commit(msgspec.structs.replace(last, manifest=manifest))
+            if error.file and any(each.name == error.file for each in (*self.committed, *self._run.moved().values())):
+                self._committer.record_failure(error.file)
 
     def close(self) -> None:
         self._writer.close()
@@ -178,7 +134,7 @@ class PartWriter:
         return io_errors(self._folder.location, "write to it")
 
     def _next_writer(self) -> CountingWriter:
-        name = self._folder.names.part(len(self._parts)) + FORMATS[self._format].part_suffixes[0]
+        name = self._folder.names.part(self._count) + FORMATS[self._format].part_suffixes[0]
         return CountingWriter(self._format, self._folder.scratch / name, f"{self._folder.location}/{name}")
 
     def _write_again(self, unfinished: Part, layout: RowLayout) -> None:
@@ -201,16 +157,23 @@ class PartWriter:
         if self._part_bins:
             room = self._part_bins - counts.bins
         else:
-            room = int(bins.token_bounds().searchsorted(_PART_TOKENS - counts.tokens))
+            room = int(bins.token_bounds().searchsorted(PART_TOKENS - counts.tokens))
         return room if room <= len(bins) else None
 
     def _stage_part(self) -> None:
         assert self._layout
         self._writer.finish(self._layout)
-        self._parts.append(self._committer.stage(self._writer))
+        self._staged.append(self._committer.stage(self._writer))
+        self._count += 1
         self._writer = self._next_writer()
 
-    def _commit(self, unfinished: Part | None = None, *, complete: bool = False) -> None:
-        state = self._run.state()
-        manifest = Manifest(**msgspec.structs.asdict(state.ledger), complete=complete, parts=list(self._parts))
-        self._committer.commit(Checkpoint(manifest, None if complete else state.buffers, unfinished))
+    def _commit(self, unfinished: Part | None = None, *, complete: bool = False, is_last: bool = False) -> None:
+        state, moved = self._run.take_changes()
+        parts, self._staged = self._staged, []
+        manifest = Manifest(**msgspec.structs.asdict(state.ledger), complete=complete, parts=parts)
+        buffers = None
+        if complete:
+            manifest.rejects_bytes = state.buffers.rejects_bytes
+        else:
+            buffers = self._committer.stage_buffers(state.buffers, self._folder.scratch)
+        self._committer.commit(Checkpoint(manifest, buffers, unfinished, moved=moved), is_last=is_last or complete)

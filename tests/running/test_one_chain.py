@@ -96,7 +96,7 @@ AFFECT_ROWS = {
     "shard": ("1/3", TEXTS, {}),
 }
 # A Bin always has its sources. `follow` and `max_wait` decide only when the input, or a bin, is taken to have ended.
-LEAVE_ROWS = {"engine", "rejects", "sources", "part_bins", "follow", "max_wait"}
+LEAVE_ROWS = {"engine", "rejects", "sources", "part_bins", "append", "follow", "max_wait"}
 
 
 def test_every_option_is_covered_or_known_to_leave_rows_alone():

@@ -19,13 +19,15 @@ pytestmark = pytest.mark.usefixtures("folder_inputs")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:99], lambda data: data.replace(b'"added":', b'"added":1'), None])
-def test_a_damaged_checkpoint_is_reported(damage):
+@pytest.mark.parametrize("name", ["checkpoint.json", "buffers-*.bin"])
+@pytest.mark.parametrize("damage", [lambda data: data[:99], lambda data: data.replace(b"in/a", b"in/b"), None])
+def test_a_damaged_checkpoint_is_reported(name, damage):
     interrupted()
-    path = Path("out/.streampack/run/checkpoint.json")
+    [path] = Path("out/.streampack/run").glob(name)
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
-    with pytest.raises(stream.ResumeError, match=r"checkpoint\.json is (damaged|missing)"):
+    with pytest.raises(stream.ResumeError, match=r"checkpoint(\.json)? is (damaged|missing)") as error:
         pack()
+    assert path.name in str(error.value)
 
 
 @pytest.mark.parametrize("version", sorted(path.name for path in FIXTURES.glob("format-*")))

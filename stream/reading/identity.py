@@ -1,0 +1,217 @@
+"""Which file of a followed feed is which.
+
+A file is its inode together with the time of its creation, so it stays itself when it is renamed. Where that finds no
+earlier file, the records decide: a file can take the place of an earlier one only if it begins with all that was
+packed from that one, and then only what follows is packed. On a file system that keeps no time of creation, a file that
+was both renamed and changed is unclear too.
+
+    What is met                                                    Is
+    an earlier file, under any name                                that file
+    another file under the name of one that was there just now     that file; reading it stops the run if it is not
+    an earlier file's records, compressed or decompressed          that file, once the original has gone
+    an earlier file's records, with its size and time              that file, moved by copying
+    an earlier file's first record, under the name that it had     unclear, so the run stops
+    an earlier file's records, and its base name as it leaves      unclear, so the run stops
+    anything else                                                  a new file
+"""
+
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from stream.errors import FeedError
+from stream.model.positions import InputPosition
+from stream.reading.schedule import start_of
+from stream.storage.birth import birth_of
+from stream.storage.inputs import Input
+
+_COMPRESSED = re.compile(r"\.(zstd?|gz|bz2|xz)$", re.IGNORECASE)
+# How long a copy may stand unchanged beside its original, which a compressor removes only once the copy is whole.
+_BESIDE_SECONDS = 2.0
+
+
+class Probe(Protocol):
+    """Looks into a file. Each method gives None if too little of it has been written to tell."""
+
+    def first_crc(self, each: Input) -> int | None: ...
+
+    def begins_with(self, each: Input, packed: InputPosition) -> bool | None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Known:
+    """Input number `index`. Unless it `is_current`, it must be looked at even if its size and time are the same."""
+
+    index: int
+    position: InputPosition
+    is_current: bool = False
+
+
+class _TooEarly(Exception):
+    """What a file is cannot be told yet."""
+
+
+class _TooShort(_TooEarly):
+    """Nor can it be until the file changes."""
+
+
+class Roster:
+    """The files that a feed has had. New ones are numbered from `count`. Once the feed `has_ended`, none can wait."""
+
+    def __init__(self, files: list[Known], count: int, probe: Probe, *, has_ended: bool) -> None:
+        self._count = count
+        self._probe = probe
+        self._has_ended = has_ended
+        self._present = {file.index: file for file in files if not file.position.gone}
+        self._by_trait: dict[Hashable, Known] = {}
+        # For each file that cannot be told yet: how it looked, since when, and whether it is too short.
+        self._waiting: dict[str, tuple[Hashable, float, bool]] = {}
+        for file in files:
+            self._remember(file)
+
+    def changes(self, listed: list[Input], check: Callable[[Input], None]) -> Iterator[tuple[Known, Input | None]]:
+        """Each file that is new or not as it was, with the input that it now is, or with None if it has gone."""
+        changed = {each.label: each for each in listed}
+        self._waiting = {name: wait for name, wait in self._waiting.items() if name in changed}
+        astray = []
+        for file in self._present.values():
+            each = changed.get(file.position.name)
+            if file.is_current and each and _looks(each) == _looks(file.position):
+                del changed[file.position.name]
+            else:
+                astray.append(file)
+        for file in astray:
+            del self._present[file.index]
+        for each in changed.values():
+            check(each)
+        sighted = {name: _sighted(each) for name, each in changed.items()}
+        by_mark = {mark: name for name, now in sighted.items() for mark in _marks(now)}
+        for file in astray:
+            name, mark = file.position.name, _marks(file.position)[0]
+            name = name if name in sighted and mark in _marks(sighted[name]) else by_mark.get(mark, "")
+            if name in changed:
+                yield self._place(file, sighted[name]), changed.pop(name)
+        missing = [file for file in astray if file.index not in self._present]
+        by_name = {file.position.name: file for file in reversed(missing)}
+        by_trait = defaultdict(list)
+        for file in missing:
+            self._remember(file)
+            for trait in _passing_traits(file.position, flipped=False):
+                by_trait[trait].append(file)
+        # Vacated names come last, since the file that had one may turn up compressed under another.
+        for name in sorted(changed, key=by_name.__contains__):
+            found = by_name.get(name)
+            if found and found.index not in self._present:
+                yield self._place(found, sighted[name]), changed[name]
+            elif found := self._admit(changed[name], sighted[name], by_trait):
+                yield found, changed[name]
+        yield from ((file, None) for file in missing if file.index not in self._present)
+
+    def _admit(self, each: Input, now: InputPosition, missing: dict[Hashable, list[Known]]) -> Known | None:
+        looks, since, is_too_short = self._waiting.get(now.name, (None, 0.0, False))
+        if looks != _looks(now):
+            since = time.monotonic()
+        elif is_too_short:
+            return None
+        try:
+            now = replace(now, first_crc=self._probe.first_crc(each))
+            if now.first_crc is None and not self._has_ended:
+                raise _TooShort
+            kin = [
+                self._by_trait.get(trait) for trait in _lasting_traits(now) + _lasting_traits(replace(now, birth=None))
+            ]
+            kin += [file for trait in _passing_traits(now, flipped=True) for file in missing.get(trait, ())]
+            earlier = (file for file in dict.fromkeys(kin) if file and self._is_same(file, each, now, since))
+            file = next(earlier, None)
+        except _TooEarly as cause:
+            self._waiting[now.name] = _looks(now), since, isinstance(cause, _TooShort)
+            return None
+        self._waiting.pop(now.name, None)
+        if file is None:
+            file = Known(self._count, replace(now, behind=now.first_crc is not None))
+            self._count += 1
+        return self._place(file, now)
+
+    def _is_same(self, file: Known, each: Input, now: InputPosition, since: float) -> bool:
+        was = file.position
+        has_mark, is_packed_anew = _marks(was)[0] in _marks(now), _is_compressed(was) != _is_compressed(now)
+        is_untouched = (was.size, was.stamp) == (now.size, now.stamp)
+        if file.index in self._present:
+            if not (has_mark or is_packed_anew):
+                return False
+            if not self._has_ended and time.monotonic() < since + _BESIDE_SECONDS:
+                raise _TooEarly
+            if self._begins_with(each, was):
+                raise FeedError(f"this seems to be {was.name} again, which is being read; remove one of them", now.name)
+            return False
+        if has_mark:
+            return True
+        holds_all = self._begins_with(each, was)
+        if holds_all and (is_packed_anew or is_untouched or was.first_crc is None):
+            return True
+        if holds_all or was.name == now.name:
+            advice = "if it is new, move it out of the feed, run again, and bring it back under another name"
+            raise FeedError(f"this may be {was.name} again, which has been read; {advice}", now.name)
+        return False
+
+    def _begins_with(self, each: Input, packed: InputPosition) -> bool:
+        verdict = self._probe.begins_with(each, packed)
+        if verdict is None and not self._has_ended:
+            raise _TooShort
+        return bool(verdict)
+
+    def _place(self, file: Known, now: InputPosition) -> Known:
+        file.position, file.is_current = as_seen(file.position, now), True
+        self._present[file.index] = file
+        self._remember(file)
+        return file
+
+    def _remember(self, file: Known) -> None:
+        self._by_trait.update(dict.fromkeys(_lasting_traits(file.position), file))
+
+
+def as_seen(was: InputPosition, now: InputPosition) -> InputPosition:
+    """The position in a file that now has the name, identity, size and time of `now`."""
+    is_unchanged = _looks(was) == _looks(now) and was.birth in (None, now.birth)
+    facts: dict[str, Any] = {key: getattr(now, key) for key in ("name", "size", "stamp", "inode", "birth")}
+    return replace(was, **facts, done=was.done and is_unchanged, behind=was.behind or was.size != now.size, gone=False)
+
+
+def _sighted(each: Input) -> InputPosition:
+    return replace(start_of(each), inode=each.inode, birth=birth_of(each.name))
+
+
+def _looks(file: Input | InputPosition) -> Hashable:
+    return file.size, file.stamp, file.inode
+
+
+def _is_compressed(file: InputPosition) -> bool:
+    return _COMPRESSED.search(file.name) is not None
+
+
+def _marks(file: InputPosition) -> list[Hashable]:
+    """What no other file has, the best first. With no time of creation, only an unchanged file is surely itself."""
+    return [(file.inode, file.birth), _looks(file)][file.birth is None :]
+
+
+def _lasting_traits(file: InputPosition) -> list[Hashable]:
+    """What makes a newcomer worth comparing with this file, however long ago that left."""
+    stem = [] if file.first_crc is None else [(_COMPRESSED.sub("", file.name), file.first_crc)]
+    return [("inode", file.inode, file.first_crc) if file.birth is None else (file.inode, file.birth), *stem]
+
+
+def _passing_traits(file: InputPosition, *, flipped: bool) -> list[Hashable]:
+    """The same for a file that left as the newcomer came. A newcomer's are `flipped`, to find the other compression."""
+    first = file.first_crc
+    traits: list[Hashable] = [("time", file.size, file.stamp)]
+    if first is None or flipped:  # A run that was not following kept no first record.
+        traits.append(("path", os.path.realpath(file.name)))
+    if first is not None:
+        traits += [("name", os.path.basename(file.name), first), ("form", _is_compressed(file) != flipped, first)]
+    return traits

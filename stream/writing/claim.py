@@ -1,0 +1,112 @@
+"""Becoming the one writer of a shard in a folder."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from stream.errors import ResumeError, SettingsError, io_errors
+from stream.formats import layout_for, require_library
+from stream.settings import PathLike, Settings
+from stream.storage.paths import PRIVATE_FOLDER
+from stream.storage.store import Store, open_store
+from stream.stored.codec import decode_manifest
+from stream.stored.journal import read_history
+from stream.stored.manifest import MANIFEST_NAME, Manifest, Names
+from stream.stored.state import as_begun, changes_since, default_part_bins
+from stream.writing.commit import Committer
+from stream.writing.sightings import Sightings
+
+_SHARED_NAMES = re.compile(r"part-\d+-of-\d+-\d+\..*|manifest-\d+-of-\d+\.json|\d+_metadata-\d+-of-\d+\.jsonl")
+
+
+def folder_settings(settings: Settings) -> Settings:
+    """`settings` with the defaults of a folder filled in."""
+    part_bins = settings.part_bins or (settings.pack_size and default_part_bins(settings.pack_size))
+    shard = settings.shard if settings.share[1] > 1 else None
+    settings = replace(settings, format=settings.format or "jsonl", part_bins=part_bins, shard=shard)
+    layout_for(settings)
+    require_library(settings.format or "jsonl")
+    return settings
+
+
+@dataclass(frozen=True)
+class ClaimedFolder:
+    """`siblings` are manifests of other shards: one where this shard begins, and all where there are appends."""
+
+    location: str
+    names: Names
+    store: Store
+    committer: Committer
+    scratch: Path
+    siblings: list[Manifest]
+    sightings: Sightings
+
+    def saved(self) -> Manifest | None:
+        """The manifest to go on from."""
+        manifest = self.committer.last.manifest if self.committer.last else None
+        if manifest is None or manifest.complete:
+            return manifest
+        with io_errors(self.location, "read it"):
+            return msgspec.structs.replace(manifest, inputs=self.sightings.added_to(manifest.inputs))
+
+
+@contextmanager
+def claim_folder(
+    out_dir: PathLike, settings: Settings, reports: list[str], stopping: Callable[[], bool]
+) -> Iterator[ClaimedFolder]:
+    """`reports` are the other files that the run writes, which may lie in the folder."""
+    location, names = os.fspath(out_dir), Names(*settings.share)
+    with ExitStack() as stack:
+        with io_errors(location, "write to it"):
+            store = open_store(location, stopping)
+            _refuse_foreign(store, location, names, reports)
+            scratch = stack.enter_context(store.claim(names.private))
+            committer = Committer(store, location, names)
+            if committer.last is not None and _starts_afresh(committer.last.manifest, settings):
+                committer.last = None
+            last = committer.last.manifest if committer.last else None
+            wanted = 1 if last is None else names.shards * bool(last.appends or settings.append)
+            siblings = list(islice(_siblings(store, location, names), wanted))
+        if last is not None and last.complete and settings.follow and not settings.append:
+            raise ResumeError(f"{location}: this folder is finished, so --follow adds to it only with --append")
+        yield ClaimedFolder(location, names, store, committer, scratch, siblings, Sightings(store, location, names))
+
+
+def _starts_afresh(last: Manifest, settings: Settings) -> bool:
+    """A shard whose input is being repaired must keep its share of the files, so that one resumes."""
+    is_repair = settings.shard and last.failed_in and not changes_since(last, as_begun(settings, last.settings))
+    return last.is_false_start and not is_repair
+
+
+def _siblings(store: Store, location: str, names: Names) -> Iterator[Manifest]:
+    for other in filter(None, map(Names.of_manifest, sorted(store.sizes()))):
+        if other != names and (history := read_history(store, location, other)) and not history.manifest.is_false_start:
+            yield history.manifest
+
+
+def _refuse_foreign(store: Store, location: str, names: Names, reports: list[str]) -> None:
+    """Refuse a folder that holds anything but other shards of the same count, unless it is already this run's."""
+    own = {Path(path).name for path in reports if os.path.realpath(Path(path).parent) == os.path.realpath(location)}
+    for name in own:
+        if MANIFEST_NAME.fullmatch(name) or name.startswith("part-"):
+            raise SettingsError(f"{name} is one of the folder's own names; choose another for --stats or --rejects")
+    visible, runs = store.sizes(), store.sizes(PRIVATE_FOLDER)
+    counts = {int(match[1] or 1) for run in runs if (match := re.fullmatch(r"run(?:-\d+-of-(\d+))?", run))}
+    counts |= {other.shards for name in visible if (other := Names.of_manifest(name))}
+    if other_counts := counts - {names.shards}:
+        raise ResumeError(f"{location}: the settings changed: --shard divided this folder into {min(other_counts)}")
+    if "checkpoint.json" in store.sizes(names.private):
+        return
+    if (stored := store.read(names.manifest)) is not None:
+        decode_manifest(stored, f"{location}/{names.manifest}")
+        return
+    for name in sorted(visible):
+        by_sibling = names.shards > 1 and (_SHARED_NAMES.fullmatch(name) or (runs and not name.startswith("part")))
+        if not name.startswith(".") and name not in {"lost+found", *own} and (names.is_part(name) or not by_sibling):
+            raise ResumeError(f"{location}: holds files that this run did not write, such as {name}; use a new folder")
