@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +23,9 @@ from stream.running.outputs import run_to_file, run_to_folder
 from stream.running.progress import LogProgress, Progress
 from stream.settings import Settings
 from stream.storage.paths import is_regular_or_new
+from stream.storage.retry import stopped_by
 from stream.threads import Job
+from stream.writing.file import require_write_access
 
 # How long a signal waits for a reader of stdout to take the rest of a row.
 _STALLED_SECONDS = 1.5
@@ -64,12 +67,17 @@ def run_pack(
 
         host = Host(watch=watch, protected_paths=() if stats is None else (stats,), tokenizer=loading)
         _stop_on_signals(host.stop, signals, may_stall=out_dir is None and not (output and is_regular_or_new(output)))
+
+        def run() -> Stats:
+            with stopped_by(lambda: host.stop.is_set):
+                if out_dir is None:
+                    return run_to_file(source, settings, output, host)
+                return run_to_folder(source, settings, out_dir, host)
+
         try:
             # In a thread, so that a signal's handler never runs in the middle of the run's own code.
-            if out_dir is None:
-                result = host.start("run", lambda: run_to_file(source, settings, output, host)).result()
-            elif not ray:
-                result = host.start("run", lambda: run_to_folder(source, settings, out_dir, host)).result()
+            if out_dir is None or not ray:
+                result = host.start("run", run).result()
             else:
                 from stream.running.cluster import run_on_ray
 
@@ -90,10 +98,19 @@ def run_pack(
 def _check_stats_path(stats: str, out_dir: str | None, *others: Any) -> None:
     """The file is written last, so a mistake in its name should not wait until then."""
     path = Path(stats).resolve()
-    if path.is_dir() or not (path.parent.is_dir() or (out_dir and path.parent == Path(out_dir).resolve())):
+    if os.path.isdir(path) or not (os.path.isdir(path.parent) or (out_dir and path.parent == Path(out_dir).resolve())):
         raise SettingsError(f"--stats {stats}: not a file in an existing folder")
     if is_regular_or_new(stats) and any(other and Path(other).resolve() == path for other in others):
         raise SettingsError(f"--stats {stats} is also another output")
+    try:
+        try:
+            require_write_access(stats)
+        except FileNotFoundError:
+            if path.parent.is_dir():  # Otherwise it is the output's folder, which the run makes and writes to first.
+                # Hidden, since another shard that is starting would refuse a folder with a stranger's file in it.
+                tempfile.TemporaryFile(prefix=".", dir=path.parent).close()
+    except OSError as error:
+        raise SettingsError(f"--stats {stats}: cannot write it: {error.strerror}") from error
 
 
 def _log_to_stderr(level: int) -> None:

@@ -38,11 +38,11 @@ class Store(Protocol):
 
 
 def open_store(location: PathLike, stopping: Callable[[], bool] = lambda: False) -> Store:
-    """Once `stopping` is true, a store that does not answer raises Stopped."""
+    """Once `stopping` is true, a store that does not answer raises Stopped, and so does every later call."""
     if is_url(os.fspath(location)):
         from stream.storage.remote_store import RemoteStore
 
-        return RemoteStore(os.fspath(location))
+        return RemoteStore(os.fspath(location), stopping)
     return LocalStore(Path(location))
 
 

@@ -1,7 +1,9 @@
 """Writes bins to one file, which appears only when whole."""
 
+import errno
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from stream.errors import DataError, SettingsError, io_errors
 from stream.formats import FORMATS, files_of, format_of, layout_for, require_library
+from stream.formats.counts import Counts
 from stream.formats.nemo_metadata import encode_metadata, metadata_name
 from stream.settings import PathLike, Settings
 from stream.storage.paths import is_regular_or_new, is_url
@@ -39,29 +42,44 @@ def output_paths(output: PathLike | None, settings: Settings) -> list[Path]:
     return [Path("/dev/stdout")] if output is None else files_of(settings.format or "jsonl", Path(output))
 
 
-class FileOutput:
-    """Written in a hidden folder beside the target, or in a temporary one for a URL, and then moved into place."""
+def require_write_access(path: PathLike) -> None:
+    """Raise OSError unless what exists at `path` can be written in place. Opening a pipe would disturb its reader."""
+    if stat.S_ISREG(os.stat(path).st_mode):
+        os.close(os.open(path, os.O_WRONLY))
+    elif not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
-    def __init__(self, output: PathLike, settings: Settings) -> None:
+
+class FileOutput:
+    """Written in a hidden folder beside the target, or in a temporary one for a URL, and then moved into place.
+
+    Whatever would make that move fail is looked for at the start.
+    """
+
+    def __init__(self, output: PathLike, settings: Settings, stopping: Callable[[], bool] = lambda: False) -> None:
         assert settings.format
         self._name = os.fspath(output)
         self._format = settings.format
         self._layout = layout_for(settings)
         self._is_remote = is_url(self._name)
         self._scratch: Path | None = None
+        self._stopping = stopping
         target = Path(self._name)
+        self._targets = files_of(self._format, target)
+        self._folder = self._name.rpartition("/")[0] if self._is_remote else os.fspath(target.parent)
         with io_errors(self._name, "write it"):
-            if target.is_dir() and not self._is_remote:
-                raise SettingsError(f"-o {self._name} is a folder; use --out-dir")
             if self._is_remote:
                 from stream.storage.remote_store import require_writable
 
-                require_writable(self._name)
-                self._scratch = Path(tempfile.mkdtemp())
-            elif is_regular_or_new(target):  # A device or pipe is written in place.
-                target.parent.mkdir(parents=True, exist_ok=True)
-                self._scratch = Path(tempfile.mkdtemp(".tmp", ".streampack-", target.resolve().parent))
-        self._targets = files_of(self._format, target)
+                require_writable(self._name, stopping)
+            elif folder := next(filter(Path.is_dir, [target, *self._targets]), None):
+                raise SettingsError(f"-o {self._name if folder == target else folder} is a folder; use --out-dir")
+            if self._is_remote or is_regular_or_new(target):
+                if FORMATS[self._format].has_nemo_metadata:
+                    self._nemo_metadata(Counts())
+                self._scratch = Path(tempfile.mkdtemp()) if self._is_remote else _scratch_beside(target)
+            else:  # A device or pipe is written in place.
+                require_write_access(target)
         self._writer = CountingWriter(
             self._format, self._scratch / target.name if self._scratch else target, self._name
         )
@@ -79,25 +97,26 @@ class FileOutput:
             moves = dict(zip(self._writer.files, self._targets, strict=True))
             if FORMATS[self._format].has_nemo_metadata:
                 metadata = self._targets[0].with_name(metadata_name(self._layout.pack_size))
-                (self._scratch / metadata.name).write_bytes(self._nemo_metadata(metadata))
+                (self._scratch / metadata.name).write_bytes(self._nemo_metadata(self._writer.counts))
                 moves = {self._scratch / metadata.name: metadata} | moves
             if self._is_remote:
                 from stream.storage.remote_store import upload
 
-                upload(list(moves), self._name.rpartition("/")[0])
+                upload(list(moves), self._folder, self._stopping)
                 return
             for stale in self._targets[1:]:  # An old index must never describe new tokens.
                 stale.resolve().unlink(missing_ok=True)
             for file, target in moves.items():
                 file.replace(target.resolve())
 
-    def _nemo_metadata(self, metadata: Path) -> bytes:
-        folder = self._name.rpartition("/")[0] if self._is_remote else metadata.parent
-        earlier = open_store(folder).read(metadata.name)
+    def _nemo_metadata(self, counts: Counts) -> bytes:
+        name = metadata_name(self._layout.pack_size)
+        earlier = open_store(self._folder, self._stopping).read(name)
         try:
-            return encode_metadata({self._targets[0].name: self._writer.counts}, self._layout.pack_size, earlier)
+            return encode_metadata({self._targets[0].name: counts}, self._layout.pack_size, earlier)
         except ValueError:
-            raise DataError("this is not NeMo's metadata; move it away", str(metadata)) from None
+            place = f"{self._folder}/{name}".removeprefix("./")
+            raise DataError("this is not NeMo's metadata; move it away", place) from None
 
     def close(self) -> None:
         self._writer.close()
@@ -105,7 +124,12 @@ class FileOutput:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
+def _scratch_beside(target: Path) -> Path:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(".tmp", ".streampack-", target.resolve().parent))
+
+
 def open_output(
     output: PathLike | None, settings: Settings, stopping: Callable[[], bool] = lambda: False
 ) -> FileOutput | StdoutOutput:
-    return StdoutOutput(stopping) if output is None else FileOutput(output, settings)
+    return StdoutOutput(stopping) if output is None else FileOutput(output, settings, stopping)

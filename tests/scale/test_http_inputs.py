@@ -2,14 +2,17 @@
 
 import gzip
 import re
+import signal
 import threading
 import time
 import zlib
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import chain, repeat
 
 import pytest
 from scale_kit import FLAGS, command, free_port, lines, parquet, read, texts, texts_in
+from support import started
 
 import stream
 from stream.storage import remote, retry
@@ -28,16 +31,23 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         site, body = self.server, self.server.body
         first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"]).groups()
-        is_listing = not site.requests
+        is_listing = not site.is_listed
         site.requests.append((self.path, int(first)))
-        fault = None if is_listing else next(site.faults, None)
+        fault = next(site.listing_faults if is_listing else site.faults, None)
         self.close_connection = True
         if isinstance(fault, str) or site.status:
-            self.send_error(int(fault or site.status))
+            status, _, wait = (fault or str(site.status)).partition(" ")
+            self.send_response_only(int(status))
+            self.send_header("Date", "Mon, 01 Jan 2001 00:00:00 GMT")
+            self.send_header("Retry-After", wait)
+            self.send_header("Connection", "close")
+            self.end_headers()
             return
+        site.is_listed = True
         if isinstance(fault, bytes):
-            body, fault = fault, None
-        headers = {"ETag": f'"{zlib.crc32(body)}"'} if site.has_etag else {}
+            site.body, body, fault = fault, fault, None
+        mirror = len(site.requests) % site.mirrors
+        headers = {"ETag": f'"{mirror}-{zlib.crc32(body)}"'} if site.has_etag else {}
         status = 200
         if site.has_ranges:
             size, body = len(body), body[int(first) : int(last) + 1 if last else None]
@@ -67,13 +77,14 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def site(monkeypatch):
-    """Each request after the first meets the next of `faults`: a cut, a status, another body, or an event to await."""
+    """Each request after the first meets the next of `faults`: a cut, a status, a new body, or an event to await."""
     monkeypatch.setattr(retry, "_PAUSES", (0.05,) * 3)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}/data"
         server.body, server.faults, server.requests, server.status = BODY, iter(()), [], None
         server.has_ranges, server.has_etag, server.framing = True, True, "length"
+        server.mirrors, server.is_listed, server.listing_faults = 1, False, iter(())
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -107,17 +118,77 @@ def test_endless_drops_are_an_error(site, framing):
         read(site.url)
 
 
-def test_a_file_replaced_between_attempts_is_an_error(site):
-    site.faults = iter([LINE_END, BODY.replace(b"a2", b"b2")])
+@pytest.mark.parametrize("has_etag", [True, False])
+@pytest.mark.parametrize("has_ranges", [True, False])
+@pytest.mark.parametrize("new", [BODY.replace(b"a2", b"b2"), BODY + BODY], ids=["same size", "longer"])
+def test_a_file_replaced_between_attempts_is_an_error(site, has_etag, has_ranges, new):
+    site.has_etag, site.has_ranges, site.faults = has_etag, has_ranges, iter([LINE_END, new])
     with pytest.raises(stream.DataError, match="replaced while being read"):
         read(site.url)
 
 
-def test_a_file_without_a_version_is_read_but_not_resumed(site):
-    site.has_etag, site.faults = False, iter([LINE_END])
-    with pytest.raises(stream.DataError, match="no ETag or date"):
-        read(site.url)
+def test_a_file_that_changes_only_beyond_what_was_read_gives_the_new_version_whole(site):
+    new = [*TEXTS[:2000], *(text.upper() for text in TEXTS[2000:])]
+    site.faults = iter([LINE_END, lines(new)])
+    assert read(site.url) == new
+
+
+@pytest.mark.parametrize(("mirrors", "has_etag"), [(2, True), (1000, True), (1, False)])
+def test_a_drop_is_resumed_where_no_etag_vouches_for_the_rest(site, mirrors, has_etag):
+    site.mirrors, site.has_etag, site.faults = mirrors, has_etag, iter([LINE_END, 100, 100, 2 * LINE_END])
     assert read(site.url) == TEXTS
+
+
+def test_ranges_from_several_mirrors_are_checked_against_one_copy(site, monkeypatch):
+    monkeypatch.setattr(remote, "_BLOCK_BYTES", 4000)
+    with remote.open_remote(*remote.list_remote(site.url)) as file:
+        start = file.read(1500)
+        site.mirrors = 1000
+        assert start + file.read() == BODY
+    site.mirrors = 1
+    with remote.open_remote(*remote.list_remote(site.url)) as file:
+        file.read(1500)
+        site.body = BODY.replace(b"a2", b"b2")
+        with pytest.raises(stream.DataError, match="replaced while being read"):
+            file.read()
+
+
+def test_parquet_is_read_from_mirrors(site):
+    pytest.importorskip("pyarrow")
+    site.body, site.mirrors = parquet(TEXTS), 1000
+    assert read(site.url) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("retry_after", "pause"),
+    [
+        ("0.4", "0.4"),
+        ("Mon, 01 Jan 2001 00:00:01 GMT", "1"),
+        ("86400", "1.1"),
+        ("Sun, 31 Dec 2000 00:00:00 GMT", "0.05"),
+        ("soon", "0.05"),
+    ],
+)
+def test_retry_after_is_obeyed_up_to_a_limit(site, monkeypatch, caplog, retry_after, pause):
+    monkeypatch.setattr(retry, "_LONGEST_PAUSE", 1.1)
+    caplog.set_level("INFO", "stream")
+    site.faults, began = iter([f"429 {retry_after}"]), time.monotonic()
+    assert read(site.url) == TEXTS
+    assert f"trying again in {pause} s" in caplog.text and time.monotonic() - began >= float(pause)
+
+
+def test_a_busy_server_gets_every_retry_when_it_is_listed(site):
+    site.listing_faults = iter(["429"] * 3)
+    assert read(site.url) == TEXTS
+
+
+def test_a_signal_cuts_a_pause_short(site, tmp_path):
+    inputs = [site.url, site.url + "2"]
+    site.faults = chain([None], repeat("429 200"))  # The second input is listed too.
+    with started("pack", *inputs, *FLAGS, "--out-dir", tmp_path) as process:
+        assert b"trying again in 200 s" in process.stderr.readline()
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 128 + signal.SIGTERM
 
 
 def test_a_body_that_only_a_close_would_end_is_refused(site):

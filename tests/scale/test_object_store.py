@@ -3,15 +3,22 @@
 import asyncio
 import json
 import os
+import re
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
+import time
+from contextlib import closing
+from http.client import HTTPConnection
+from itertools import cycle
 
 import fsspec
 import pytest
 from scale_kit import FLAGS, OPTIONS, command, free_port, lines, parquet, read, rows, texts, texts_in, wait_for
-from support import wait_until
+from server_kit import serving
+from support import started, wait_until
 
 import stream
 from stream import Settings
@@ -20,7 +27,7 @@ from stream.dataset.verify import find_faults
 from stream.errors import Stopped
 from stream.running.host import Host
 from stream.running.outputs import run_to_folder
-from stream.storage import remote, retry
+from stream.storage import remote, remote_store, retry
 from stream.storage.remote_store import RemoteStore
 
 s3fs = pytest.importorskip("s3fs")
@@ -248,3 +255,174 @@ def test_a_missing_bucket_is_one_line(bucket, source):
     for write in (to_folder, to_file):
         with pytest.raises(stream.DataError, match="bucket does not exist"):
             write(source, "s3://missing/out.jsonl")
+
+
+def test_a_bad_bucket_is_refused_while_stdin_is_still_silent(bucket):
+    for name, cause in {"missing": "bucket does not exist", "not a name": "Invalid bucket name"}.items():
+        with started("pack", *FLAGS, "-o", f"s3://{name}/out.jsonl") as process:
+            assert process.wait(60) == 1
+            stderr = process.stderr.read().decode()
+        assert cause in stderr and stderr.count("\n") == 1
+
+
+def test_the_check_of_an_output_leaves_no_trace(s3, bucket, source):
+    s3.pipe_file(f"{bucket}/in/bad.jsonl", b"{bad\n")
+    s3.pipe_file(f"{bucket}/out.jsonl", b"earlier")
+    with pytest.raises(stream.DataError, match="line 1"):
+        to_file(f"{bucket}/in/bad.jsonl", f"{bucket}/out.jsonl")
+    assert s3.cat_file(f"{bucket}/out.jsonl") == b"earlier" and not s3.list_multipart_uploads(bucket[5:])
+
+
+@pytest.fixture
+def front(bucket, monkeypatch):
+    """A proxy between the product and the store. `meddle` sees each request, and says whether it has dealt with it."""
+    port = int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2])
+
+    def forward(request):
+        if not request.server.meddle(request):
+            with closing(HTTPConnection("127.0.0.1", port)) as store:
+                headers = {name: value for name, value in request.headers.items() if name != "Expect"}
+                store.request(request.command, request.path, request.body(), headers)
+                answer = store.getresponse()
+                request.reply(
+                    answer.status, answer.read(), {name.title(): value for name, value in answer.getheaders()}
+                )
+
+    with serving(forward) as server:
+        server.meddle = lambda request: False
+        monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": server.url})
+        monkeypatch.setenv("FSSPEC_S3_ENDPOINT_URL", server.url)
+        yield server
+
+
+def fail(request, status, code, headers=()):
+    request.body()
+    request.reply(status, f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode(), headers)
+    return True
+
+
+def test_every_request_of_a_run_may_fail_once(front, bucket, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(retry, "_PAUSES", (0.01,) * 7)
+    failures = cycle([(), (503, "SlowDown"), (500, "InternalError"), (400, "RequestTimeout")])
+
+    def meddle(request):
+        if front.requests.count(f"{request.command} {request.path}") == 1:
+            # The answer to a HEAD has no body, and so no code that could excuse a 400.
+            failure = () if request.command == "HEAD" else next(failures)
+            return not failure or fail(request, *failure)
+
+    front.meddle = meddle
+    to_folder(f"{bucket}/in", f"{bucket}/out")
+    to_file(source, f"{bucket}/bins.npy")
+    to_folder(source, tmp_path)
+    assert rows(f"{bucket}/out") == rows(tmp_path) and rows(f"{bucket}/bins.npy")
+
+
+def test_an_upload_outlasts_all_but_the_longest_outage(front, s3, bucket):
+    store, outage = RemoteStore(bucket), [True] * 3
+    front.meddle = lambda request: outage and outage.pop()
+    store.replace("a", b"kept")
+    outage += [True] * 100
+    with pytest.raises(OSError, match="4 times in a row"):
+        store.replace("a", b"lost")
+    assert s3.cat_file(f"{bucket}/a") == b"kept"
+
+
+def test_an_upload_that_hangs_is_sent_again(front, s3, bucket, monkeypatch):
+    monkeypatch.setattr(remote_store, "_UPLOAD_SECONDS", 1)
+    monkeypatch.setattr(remote_store, "_SLOWEST_BYTES_PER_SECOND", 1e12)
+    front.meddle = lambda request: not front.has_stalled.is_set() and not request.stall()
+    RemoteStore(bucket).replace("a", bytes(20 << 20))
+    assert s3.size(f"{bucket}/a") == 20 << 20
+
+
+def test_an_upload_waits_as_long_as_it_is_told(front, bucket, caplog):
+    caplog.set_level("INFO", "stream")
+    front.meddle = lambda request: len(front.requests) == 1 and fail(request, 429, "SlowDown", {"Retry-After": 1})
+    RemoteStore(bucket).replace("a", b"")
+    assert "trying again in 1 s" in caplog.text and len(front.requests) == 2
+
+
+def test_a_writer_that_was_overtaken_during_an_outage_does_not_try_again(front, s3, bucket):
+    store = RemoteStore(bucket)
+    with store.claim("run"):
+        front.meddle = lambda request: request.command == "PUT" and bool(s3.pipe_file(f"{bucket}/run/lock", b"newer"))
+        with pytest.raises(stream.ResumeError, match="taken over"):
+            store.replace("a", b"")
+
+
+@pytest.mark.parametrize("failure", [(403, "AccessDenied"), (401, "Unauthorized"), (400, "InvalidArgument")])
+def test_a_refusal_is_not_tried_again(front, bucket, source, failure):
+    store = RemoteStore(bucket)
+    front.meddle = lambda request: fail(request, *failure)
+    for call in (store.sizes, lambda: store.replace("a", b""), lambda: read(source), lambda: store.remove("a")):
+        front.requests.clear()
+        with pytest.raises((OSError, stream.DataError)):
+            call()
+        assert len(front.requests) == len(set(front.requests)) > 0
+
+
+@pytest.fixture
+def short_grace(monkeypatch):
+    monkeypatch.setattr(remote_store, "_GRACE_SECONDS", 1)
+    monkeypatch.setattr(remote_store, "_PULSE_SECONDS", 0.05)
+
+
+def test_a_stop_waits_for_a_long_upload_to_a_store_that_answers(front, s3, bucket, short_grace):
+    RemoteStore(bucket).replace("a", b"")  # The client is set up, which may take longer than this grace.
+    front.meddle = lambda request: request.command == "PUT" and time.sleep(2.5)
+    RemoteStore(bucket, lambda: True).replace("a", bytes(1 << 20))
+    assert s3.size(f"{bucket}/a") == 1 << 20
+
+
+def test_a_stop_gives_up_on_a_silent_store_for_good(front, s3, bucket, short_grace):
+    store = RemoteStore(bucket, front.has_stalled.is_set)
+    front.meddle = lambda request: not request.stall()
+    with pytest.raises(Stopped):
+        store.replace("a", bytes(20 << 20))
+    front.meddle = lambda request: False
+    with pytest.raises(Stopped):
+        store.replace("checkpoint", b"")
+    assert not s3.find(bucket)
+
+
+def test_a_stop_cuts_a_pause_short(front, bucket, short_grace):
+    front.meddle = lambda request: fail(request, 503, "SlowDown", {"Retry-After": 100})
+    with pytest.raises(Stopped):
+        RemoteStore(bucket, lambda: True).replace("a", b"")
+
+
+STALLS = {
+    "listing the input": "HEAD .*/in/a.jsonl",
+    "reading the input": "GET .*/in/a.jsonl",
+    "claiming": "PUT .*/lock",
+    "uploading a part": "PUT .*/part-.*00001",
+    "committing": "PUT .*/manifest",
+}
+
+
+@pytest.mark.parametrize(
+    ("moment", "format"), [*((moment, "jsonl") for moment in STALLS), ("uploading a part", "nemo")]
+)
+def test_a_signal_ends_the_command_while_the_store_is_silent(front, bucket, source, tmp_path, moment, format):
+    def meddle(request):
+        if front.has_stalled.is_set() or re.match(STALLS[moment], f"{request.command} {request.path}"):
+            return not request.stall()
+
+    front.meddle, folder = meddle, f"{bucket}/out"
+    with started("pack", source, *FLAGS, "--part-bins", 60, "--format", format, "--out-dir", folder, "-q") as process:
+        assert front.has_stalled.wait(60)
+        process.send_signal(signal.SIGTERM)
+        assert (process.wait(60), process.stderr.read()) == (128 + signal.SIGTERM, b"")
+    front.meddle = lambda request: False
+    assert to_folder(source, folder, format=format) == to_folder(source, tmp_path, format=format)
+    assert rows(folder) == rows(tmp_path)
+
+
+def test_a_signal_calls_off_the_upload_of_one_file(front, s3, bucket, source):
+    front.meddle = lambda request: request.command == "PUT" and not request.stall()
+    with started("pack", source, *FLAGS, "-o", f"{bucket}/bins.jsonl") as process:
+        assert front.has_stalled.wait(60)
+        process.send_signal(signal.SIGTERM)
+        assert (process.wait(60), process.stderr.read()) == (128 + signal.SIGTERM, b"")
+    assert not s3.exists(f"{bucket}/bins.jsonl")

@@ -1,0 +1,65 @@
+"""The fsspec client for a URL, set up so that a failure reaches our own retries at once."""
+
+import logging
+import re
+from typing import Any, Literal
+
+import fsspec
+
+from stream.errors import SettingsError, import_extra
+from stream.storage.failures import failure_of
+
+# For each scheme, the module that serves it and the extra that installs that.
+_SCHEMES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "http": ("aiohttp", "http"), "https": ("aiohttp", "http")}
+
+# gcsfs logs a traceback for each error that it raises, which Python would print for want of a handler.
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())
+
+
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def public_name(url: str) -> str:
+    """A URL without what may be a secret."""
+    return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", url)[0]) if url.lower().startswith("http") else url
+
+
+def filesystem_of(url: str, purpose: Literal["any", "ranges", "large uploads"] = "any") -> Any:
+    """Ask each time: fsspec keeps its clients, and none survives a fork.
+
+    The client for large uploads keeps its library's retries. They send one piece again, where ours would start over.
+    """
+    scheme = url.partition("://")[0]
+    if scheme == "hf":  # It is only read, and without its cache each look at a file would list the whole folder.
+        return fsspec.filesystem(scheme)
+    if scheme not in _SCHEMES:
+        raise SettingsError(f"{public_name(url)}: a URL must begin with s3://, gs://, hf://, https:// or http://")
+    import_extra(*_SCHEMES[scheme])
+    if is_web(url):
+        session = {"auto_decompress": False, "requote_redirect_url": False, "trust_env": True}
+        return fsspec.filesystem(scheme, encoded=True, client_kwargs=session)
+    if purpose == "large uploads":
+        return fsspec.filesystem(scheme, use_listings_cache=False)
+    if scheme == "s3":
+        store = _with_options(scheme, "config_kwargs", {"retries": {"total_max_attempts": 1}})
+        store.retries = 1
+        return store
+    # An object that is stored with `Content-Encoding: gzip` has a size and ranges only while it stays compressed.
+    # aiohttp says that it accepts gzip, so Google sends it as it is stored.
+    return _with_options(scheme, "session_kwargs", {"raise_for_status": _check, "auto_decompress": purpose != "ranges"})
+
+
+def _with_options(scheme: str, group: str, options: dict[str, Any]) -> Any:
+    """An argument replaces the one in fsspec's configuration, so the user's options in that group are passed too."""
+    given: dict[str, Any] = {}
+    for alias in fsspec.get_filesystem_class(scheme).protocol:
+        given |= fsspec.config.conf.get(alias, {}).get(group, {})
+    return fsspec.filesystem(scheme, use_listings_cache=False, **{group: given | options})
+
+
+async def _check(response: Any) -> None:
+    """gcsfs would try these again by itself for half a minute, and drop their Retry-After."""
+    if response.status in (401, 408, 429) or response.status >= 500:
+        response.close()
+        raise failure_of(response.status, response.headers, f"the store answered {response.status} {response.reason}")
