@@ -8,17 +8,6 @@ from typing import Any
 
 from stream.errors import SettingsError
 
-_HUB_FILES = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "config.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-]
-
 
 @dataclass(frozen=True)
 class ModelFiles:
@@ -56,7 +45,9 @@ def find_model_files(tokenizer: Any) -> ModelFiles:
     if not os.path.exists(path):
         if tokenizer.startswith((".", "/", "~")) or tokenizer.endswith(".json"):
             raise SettingsError(f"--tokenizer {tokenizer}: no such file or folder")
-        path = _from_hub(tokenizer)
+        from stream.tokenizer.hub import hub_folder
+
+        path = hub_folder(tokenizer)
     file = path / "tokenizer.json" if path.is_dir() else path
     try:
         definition = file.read_text(encoding="utf-8-sig").encode()
@@ -72,28 +63,6 @@ def _read_json(path: Path) -> dict[str, Any]:
         return {}
     except (OSError, ValueError, TypeError) as error:
         raise SettingsError(f"{path}: cannot read it as a JSON object: {error}") from error
-
-
-def _from_hub(repository: str) -> Path:
-    import huggingface_hub
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Silent(tqdm):
-        monitor_interval = 0
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
-
-    try:
-        # A cached model starts without the network, and cannot change under a job that resumes.
-        needed = ("tokenizer.json", "tokenizer_config.json", "config.json")
-        cached = [huggingface_hub.try_to_load_from_cache(repository, name) for name in needed]
-        if all(isinstance(path, str) for path in cached):
-            return Path(str(cached[0])).parent
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=_HUB_FILES, tqdm_class=Silent))
-    except Exception as error:  # The hub client's errors share no base class.
-        cause = str(error).strip().partition("\n")[0]
-        raise SettingsError(f"--tokenizer {repository}: not a file or folder, and the hub says: {cause}") from error
 
 
 def _from_object(tokenizer: Any) -> ModelFiles:
