@@ -8,9 +8,10 @@ import signal
 import site
 import socket
 import tempfile
-import time
+import threading
+from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,15 @@ from stream.packing.accounting import nothing_packed
 from stream.running.host import Host, tune_process
 from stream.running.outputs import run_to_folder
 from stream.running.progress import Progress
+from stream.running.reaper import reaping
 from stream.settings import PathLike, Settings
 from stream.storage.listing import list_inputs
 from stream.storage.paths import PRIVATE_FOLDER, is_regular_or_new, is_url
+from stream.storage.retry import stopped_by
 from stream.storage.store import open_store
 from stream.stored.manifest import Names
 from stream.stored.state import as_begun
+from stream.threads import Job
 from stream.writing.commit import Committer
 from stream.writing.folder import folder_settings
 
@@ -51,11 +55,12 @@ def run_on_ray(
     if settings.rejects is not None and not is_regular_or_new(settings.rejects):
         raise SettingsError("under --ray each shard has its own --rejects, so it must name a file")
     settings, location = folder_settings(settings), os.fspath(out_dir)
-    with _each_warning_once():
+    with _each_warning_once(), stopped_by(lambda: host.stop.is_set):
         size = _input_size(source, settings)
-        begun_shards, begun_settings = _begun(location)
+        begun_shards, begun_settings = _begun(location, host)
         date = as_begun(settings, begun_settings).template_date
-        with _connected(address) as (ray, environment):
+        # Ray prints its reports, such as that of a worker's death, to stdout whatever it is told.
+        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), _connected(address) as (ray, environment):
             cpus = int(ray.cluster_resources().get("CPU", 0))
             count = shards or begun_shards or cpus
             if not count:
@@ -94,10 +99,10 @@ def _input_size(source: Any, settings: Settings) -> int | None:
     return sum(sizes) if len(sizes) == len(inputs) and not settings.follow else None
 
 
-def _begun(location: str) -> tuple[int | None, dict[str, Any] | None]:
+def _begun(location: str, host: Host) -> tuple[int | None, dict[str, Any] | None]:
     """The number of shards and the settings of the run that the folder holds, if it holds one."""
     with io_errors(location, "read it"):
-        store, count = open_store(location), None
+        store, count = open_store(location, lambda: host.stop.is_set), None
         # A shard's private folder comes before its manifest, and has the same tag.
         claimed = [f"manifest{run.removeprefix('run')}.json" for run in store.sizes(PRIVATE_FOLDER)]
         for names in filter(None, map(Names.of_manifest, [*store.sizes(), *claimed])):
@@ -144,6 +149,7 @@ def _connected(address: str) -> Iterator[tuple[Any, dict[str, str]]]:
             # Even with usage reporting off, Ray asks the clouds' metadata addresses where it is running, unless a
             # cluster description lies in the home folder. So its own processes get a home with an empty one.
             ray_home = stack.enter_context(tempfile.TemporaryDirectory(prefix="streampack-"))
+            stack.enter_context(reaping(ray_home))
             Path(ray_home, "ray_bootstrap_config.yaml").write_text("{}\n")
             os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=ray_home)
             # Without a token Ray would make one there, and say so on stderr.
@@ -220,6 +226,13 @@ class _Board:
         self._readings: dict[int, Progress] = {}
         self._warnings: list[str] = []
         self._stopping = False
+        self._begun: set[int] = set()
+
+    def begin(self, shard: int) -> bool:
+        if shard in self._begun:
+            self._warnings.append(f"shard {shard} lost its worker, and goes on from its last checkpoint")
+        self._begun.add(shard)
+        return self._stopping
 
     def post(self, shard: int, progress: Progress | None, warnings: list[str]) -> bool:
         if progress is not None:
@@ -240,23 +253,35 @@ class _Reporter(logging.Handler):
         self.host = Host(watch=self._watch, protected_paths=protected_paths)
         self._board, self._shard = board, shard
         self._progress: Progress | None = None
-        self._warnings: list[str] = []
-        self._due = 0.0
+        self._warnings: deque[str] = deque()
 
     def emit(self, record: logging.LogRecord) -> None:
         self._warnings.append(record.getMessage())
 
     def _watch(self, progress: Progress) -> None:
         self._progress = progress
-        if time.monotonic() >= self._due:
-            self.post()
+
+    @contextmanager
+    def posting(self) -> Iterator[None]:
+        """Post from a thread of its own, so that a shard which waits for a silent store still learns of a stop."""
+        ended = threading.Event()
+
+        def keep_posting() -> None:
+            while not ended.wait(_REPORT_SECONDS):
+                self.post()
+
+        job = Job("report", keep_posting, ended.set)
+        try:
+            yield
+        finally:
+            ended.set()
+            job.join()
 
     def post(self) -> None:
-        warnings, self._warnings = self._warnings, []
+        warnings = [self._warnings.popleft() for _ in range(len(self._warnings))]
         # Waiting in ray.get would lend this task's CPU to one more shard.
         if self._board.post.remote(self._shard, self._progress, warnings).future().result():
             self.host.stop.set()
-        self._due = time.monotonic() + _REPORT_SECONDS
 
 
 def _run_shard(
@@ -277,12 +302,12 @@ def _run_shard(
     tune_process()
     reporter = _Reporter(board, settings.share[0], protected_paths)
     reporter.host.date = date
-    reporter.post()
-    if reporter.host.stop.is_set:
+    if board.begin.remote(settings.share[0]).future().result():
         return Stopped()
     log.addHandler(reporter)
     try:
-        return run_to_folder(source, settings, location, reporter.host)
+        with reporter.posting(), stopped_by(lambda: reporter.host.stop.is_set):
+            return run_to_folder(source, settings, location, reporter.host)
     except (StreamError, Stopped, OSError, MemoryError) as error:
         return error
     finally:

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -69,7 +70,7 @@ def data(tmp_path, monkeypatch):
 @contextmanager
 def packing(*arguments, **options):
     arguments = [*COMMAND, "pack", "in", *FLAGS, "--out-dir", "out", *arguments]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, **options) as process:
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             yield process
         finally:
@@ -116,19 +117,34 @@ def test_a_killed_worker_resumes_and_the_rows_are_those_of_shards_run_by_hand():
             with suppress(psutil.Error):
                 listening = [each.laddr.ip for each in member.net_connections() if each.status == psutil.CONN_LISTEN]
                 assert set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-        stderr = process.communicate(timeout=120)[1]
-    assert process.returncode == 0, stderr
+        stdout, stderr = process.communicate(timeout=120)
+    assert (process.returncode, stdout) == (0, ""), stderr
     assert not list(filter(is_alive, family))
     assert os.stat("out/part-00000-of-00002-00000.jsonl.zst").st_mtime_ns == first_part.st_mtime_ns
     shown = [line for line in stderr.splitlines() if "tokens/s" not in line]
-    assert [line.split()[0] for line in shown] == ["streampack:", "records", "tokens", "ends", "bins", "time"], stderr
-    assert "notes.txt: not a data file" in shown[0]
+    assert [line.split()[0] for line in shown[2:]] == ["records", "tokens", "ends", "bins", "time"], stderr
+    assert "notes.txt: not a data file" in shown[0] and "shard 0 lost its worker" in shown[1]
     options = {"part_bins": 20, "on_error": "skip"}
     total = Stats.total([by_hand("hand", shard, 2, rejects=f"hand{shard}", **options) for shard in (0, 1)], 256)
     assert json.loads(Path("stats.json").read_text()) == total.to_dict()
     assert rows("out") == rows("hand")
     for shard in (0, 1):
         assert Path(f"bad-0000{shard}-of-00002.jsonl").read_text() == Path(f"hand{shard}").read_text() != ""
+
+
+def test_a_quiet_run_says_nothing_of_a_killed_worker_and_its_ray_dies_with_it():
+    flags = ["--follow", "--rejects", "bad", "-q", "--ray", "--ray-shards", "1"]
+    with packing(*flags, env=os.environ | {"PYTHONUNBUFFERED": "1"}) as process:
+        first = wait_for(lambda: holder(process, "bad"))
+        first.kill()
+        wait_for(lambda: holder(process, "bad") not in (None, first))
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        # Left to themselves, Ray's agents go on for a minute.
+        deadline = time.monotonic() + 15
+        wait_for(lambda: not any(map(is_alive, family)) or time.monotonic() > deadline)
+        assert not list(filter(is_alive, family))
+        assert process.communicate(timeout=60) == ("", "")
 
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="two shards must run at once")
