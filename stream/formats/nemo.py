@@ -1,12 +1,14 @@
-"""NeMo's packed `.npy`: one pickled array of dicts, so a whole file is held in memory to write or read it."""
+"""NeMo's packed `.npy`: one pickled array of dicts, so a whole file is held in memory to write it."""
 
 import pickle
 from collections.abc import Iterator
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import numpy as np
 
+from stream.formats.pickled_rows import pickled_rows
 from stream.formats.rows import Column, bin_of, nemo_columns
 from stream.model.bins import Bin, Bins
 from stream.model.layout import RowLayout
@@ -51,27 +53,18 @@ class Writer:
         self._file.close()
 
 
-class _RowsOnly(pickle.Unpickler):
-    """Opening a file must not run code from it."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in (("builtins", "dict"), ("numpy", "ndarray"), ("numpy", "dtype")):
-            return super().find_class(module, name)
-        if name == "_reconstruct" and module in ("numpy.core.multiarray", "numpy._core.multiarray"):
-            return np.empty(0).__reduce__()[0]
-        raise ValueError(f"its pickle calls {module}.{name}, which no packed file needs")
-
-
 def read(path: Path) -> Iterator[Bin]:
-    with path.open("rb") as file:
-        np.lib.format.read_magic(file)
-        np.lib.format.read_array_header_1_0(file)
-        rows = _RowsOnly(file).load()
-    yield from map(bin_of, rows)
+    # The reader copies the buffer at each step, and some file systems would ask for one of megabytes.
+    with open(path, "rb", buffering=1 << 14) as file:
+        yield from map(bin_of, pickled_rows(cast(BufferedReader, file), _read_header(file)))
 
 
 def count(path: Path) -> int:
     with path.open("rb") as file:
-        np.lib.format.read_magic(file)
-        [rows], _, _ = np.lib.format.read_array_header_1_0(file)
+        return _read_header(file)
+
+
+def _read_header(file: IO[bytes]) -> int:
+    np.lib.format.read_magic(file)
+    [rows], _, _ = np.lib.format.read_array_header_1_0(file)
     return rows

@@ -1,0 +1,110 @@
+"""Reading NeMo's pickled `.npy` row by row, from us, from NumPy, and from an enemy."""
+
+import pickle
+import random
+from contextlib import suppress
+from itertools import islice
+
+import numpy as np
+import pytest
+from support import rows
+
+import stream
+from stream.formats.pickled_rows import pickled_rows
+
+
+def some_rows(count, length=5):
+    draw = random.Random(0)
+    return [
+        {
+            "input_ids": [draw.randrange(2 ** draw.choice([8, 16, 31])) for _ in range(length)],
+            "loss_mask": [draw.random() < 0.5 for _ in range(length)],
+            "seq_start_id": [0],
+            "sources": [{"file": "é.jsonl", "line": number}],
+        }
+        for number in range(count)
+    ]
+
+
+def unpickled(path, content, count):
+    path.write_bytes(content)
+    with path.open("rb") as file:
+        return list(pickled_rows(file, count))
+
+
+def save(path, body, count=1):
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "|O", "fortran_order": False, "shape": (count,)})
+        file.write(body)
+    return path
+
+
+@pytest.mark.parametrize("protocol", [3, 4])
+@pytest.mark.parametrize(("count", "length"), [(0, 1), (1, 1), (1001, 3), (2, 1001), (3, 30_000)])
+def test_rows_are_those_that_pickle_gives(tmp_path, protocol, count, length):
+    expected = some_rows(count, length)
+    assert unpickled(tmp_path / "a", pickle.dumps(np.array(expected, object), protocol), count) == expected
+
+
+def test_rows_may_hold_arrays_and_share_their_parts(tmp_path):
+    expected = some_rows(6)
+    expected[3]["seq_start_id"] = expected[1]["seq_start_id"]
+    expected[5] = expected[0]
+    stored = [*expected]
+    for place, dtype in ((2, ">i4"), (4, "<i8")):
+        stored[place] = expected[place] | {"input_ids": np.array(expected[place]["input_ids"], dtype)}
+    assert unpickled(tmp_path / "a", pickle.dumps(np.array(stored, object), 4), 6) == expected
+
+
+@pytest.mark.parametrize("by_numpy", [False, True])
+def test_the_first_rows_come_before_the_rest_is_read(tmp_path, by_numpy):
+    path = tmp_path / "a.npy"
+    stream.pack_to_file_sync([{"input_ids": [number] * 3000} for number in range(40)], path, pack_size=3000)
+    whole = rows(stream.BinReader(path))
+    if by_numpy:
+        np.save(path, np.load(path, allow_pickle=True))
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 3])
+    assert rows(islice(stream.BinReader(path), 10)) == whole[:10]
+    with pytest.raises(stream.DataError, match="row 14"):
+        list(stream.BinReader(path))
+
+
+class Calls:
+    def __init__(self, *reduced):
+        self.reduced = reduced
+
+    def __reduce__(self):
+        return self.reduced
+
+
+def unfolding(depth):
+    nested = [1]
+    for _ in range(depth):
+        nested = [nested, nested]
+    return nested
+
+
+RECONSTRUCT = np.empty(0).__reduce__()[:2]
+HOSTILE = {
+    "pointers from bytes": Calls(np.ndarray, ((1,), np.dtype(object), b"AAAAAAAA")),
+    "pointers as content": Calls(*RECONSTRUCT, (1, (1,), np.dtype(object), False, b"AAAAAAAA")),
+    "fewer items than the shape": Calls(*RECONSTRUCT, (1, (10**9,), np.dtype(object), False, [])),
+    "lists that unfold": np.array([{"input_ids": unfolding(12), "seq_lengths": [1]}]),
+    "not a row": np.array([7], object),
+    "not an array": some_rows(1),
+}
+
+
+@pytest.mark.parametrize("name", HOSTILE)
+def test_a_hostile_pickle_is_an_error(tmp_path, name):
+    with pytest.raises(stream.DataError, match="not a packed nemo row"):
+        list(stream.BinReader(save(tmp_path / "a.npy", pickle.dumps(HOSTILE[name], 4))))
+
+
+def test_damage_anywhere_is_an_error_or_leaves_the_count_of_rows(tmp_path):
+    body, draw, survived = pickle.dumps(np.array(some_rows(3)), 4), random.Random(0), []
+    for place in range(len(body)):
+        damaged = body[:place] + draw.randbytes(1) + body[place + 1 :]
+        with suppress(stream.DataError):
+            survived.append(sum(1 for _ in stream.BinReader(save(tmp_path / "a.npy", damaged, 3))))
+    assert set(survived) == {3} and len(survived) < len(body)
