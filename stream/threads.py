@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any, Generic, Self, TypeVar
 
 from stream.errors import DataError, Stopped
@@ -24,6 +25,19 @@ _YIELD_SECONDS = 0.005
 # work sent to such a pool never returns.
 forked_engines: set[str] = set()
 os.register_at_fork(after_in_child=lambda: forked_engines.update(sys.modules.keys() & {"fastokens", "tokenizers"}))
+
+# Whether the run that this thread works for is being stopped. A Job takes it over from the thread that starts it.
+run_is_stopping: ContextVar[Callable[[], bool]] = ContextVar("stopping", default=lambda: False)
+
+
+@contextmanager
+def stopped_by(stopping: Callable[[], bool]) -> Iterator[None]:
+    """Once `stopping` is true, whatever is being listed or read at a URL raises Stopped."""
+    token = run_is_stopping.set(stopping)
+    try:
+        yield
+    finally:
+        run_is_stopping.reset(token)
 
 
 class _Changes:
@@ -266,11 +280,14 @@ class Job(Generic[Item]):
         self.error: BaseException | None = None
         self._results: list[Item] = []
         self._changes = _Changes()
-        self._thread = threading.Thread(target=self._run, args=([work],), name=f"streampack-{name}", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=([work], run_is_stopping.get()), name=f"streampack-{name}", daemon=True
+        )
         _running.add(self)
         self._thread.start()
 
-    def _run(self, work: list[Callable[[], Item]]) -> None:
+    def _run(self, work: list[Callable[[], Item]], stopping: Callable[[], bool]) -> None:
+        run_is_stopping.set(stopping)
         try:
             self._results.append(work.pop()())
         except BaseException as error:

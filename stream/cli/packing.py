@@ -23,7 +23,6 @@ from stream.running.outputs import run_to_file, run_to_folder
 from stream.running.progress import LogProgress, Progress
 from stream.settings import Settings
 from stream.storage.paths import is_regular_or_new
-from stream.storage.retry import stopped_by
 from stream.threads import Job
 from stream.writing.file import require_write_access
 
@@ -67,17 +66,12 @@ def run_pack(
 
         host = Host(watch=watch, protected_paths=() if stats is None else (stats,), tokenizer=loading)
         _stop_on_signals(host.stop, signals, may_stall=out_dir is None and not (output and is_regular_or_new(output)))
-
-        def run() -> Stats:
-            with stopped_by(lambda: host.stop.is_set):
-                if out_dir is None:
-                    return run_to_file(source, settings, output, host)
-                return run_to_folder(source, settings, out_dir, host)
-
         try:
             # In a thread, so that a signal's handler never runs in the middle of the run's own code.
-            if out_dir is None or not ray:
-                result = host.start("run", run).result()
+            if out_dir is None:
+                result = host.start("run", lambda: run_to_file(source, settings, output, host)).result()
+            elif not ray:
+                result = host.start("run", lambda: run_to_folder(source, settings, out_dir, host)).result()
             else:
                 from stream.running.cluster import run_on_ray
 

@@ -1,24 +1,22 @@
 """Reads a feed of files that come, grow and go. `identity` says which is which."""
 
-import copy
 import logging
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Generator
 from typing import IO, NamedTuple
 
 from msgspec.structs import replace
 
-from stream.errors import BadRecord, FeedError, ResumeError, StreamError, io_errors, printable
+from stream.errors import BadRecord, FeedError, StreamError, printable
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
 from stream.reading.frames import FrameSource
 from stream.reading.framing import Raw
 from stream.reading.identity import Known, Roster, as_seen
+from stream.reading.probing import Probe, opened_if_same
 from stream.reading.tail import Tail
 from stream.reading.tracking import Batches, Look, Tracker, checksum
-from stream.storage.birth import birth_of
 from stream.storage.inputs import Input
 
 log = logging.getLogger("stream")
@@ -27,7 +25,6 @@ log = logging.getLogger("stream")
 _TURN_BYTES = 4 << 20
 # A file that is left halfway may hold a decompressor's window. Past so many, a turn goes to the file's present end.
 _MOST_HALFWAY = 8
-_FIRST_LOOK_BYTES = 8192
 
 
 class _FeedTracker(Tracker):
@@ -71,24 +68,28 @@ class Feed:
         sealed: bool,
     ) -> None:
         known = [Known(index, position, is_current=position.done) for index, position in files.items()]
-        self._roster = Roster(known, count, _Probe(copy.copy(source)), has_ended=has_ended)
+        self._roster = Roster(known, count, Probe(source), has_ended=has_ended)
         self._source = source
         self._look = look
         self._has_ended = has_ended
         self._sealed = sealed
         self._due = OrderedDict[Known, str]()
+        self._listings = 0
+        self._is_in_turns = False
         self._halfway: set[Known] = set()
         self._readings: dict[Known, _Reading] = {}
-        # A file moved between its listing and its turn, so the feed must be listed again.
+        # A file was not where it was expected, so the feed must be listed again.
         self.has_missed = False
 
     @property
     def has_work(self) -> bool:
-        return bool(self._due)
+        """At the start, that waits until the earlier run's files have been found, so that they go first."""
+        return bool(self._due) and not (self._listings == 1 and self._roster.missed)
 
     def update(self, listed: list[Input], check: Callable[[Input], None]) -> Batches:
         """Take in a listing. `check` may refuse a file that has come or changed."""
-        self.has_missed, was_idle = False, not self._due
+        self._listings += 1
+        self._is_in_turns &= bool(self._due)
         for file, each in self._roster.changes(listed, check):
             if each is None:
                 yield self._farewell(file)
@@ -97,19 +98,20 @@ class Feed:
             # A new file is announced at once, so that positions are recorded in the order of their indices.
             if not file.position.line and file not in self._readings:
                 yield Batch(each.label, progress=BatchPosition(file.index, file.position))
-        if was_idle:  # The oldest first, as a run that had not been stopped would read them.
+        self.has_missed = bool(self._roster.missed) or self._roster.has_stale_listing
+        if not self._is_in_turns:  # The oldest first, as a run that had not been stopped would read them.
             self._due = OrderedDict(sorted(self._due.items(), key=lambda due: due[0].index))
 
     def turn(self) -> Batches:
         """Read the file that has waited longest."""
         file, path = self._due.popitem(last=False)
-        was_halfway = file in self._halfway
+        was_halfway, self._is_in_turns = file in self._halfway, True
         self._halfway.discard(file)
-        with _opened(path) as opened:
-            status = opened and os.fstat(opened.fileno())
-            if not (opened and status and (status.st_ino, birth_of(opened.fileno())) == _identity(file.position)):
+        with opened_if_same(path, file.position) as opened:
+            if opened is None:
                 file.is_current, self.has_missed = False, True
                 return
+            status = os.fstat(opened.fileno())
             now = replace(file.position, size=status.st_size, stamp=str(status.st_mtime_ns))
             file.position = as_seen(file.position, now)
             if file.position.done:  # It has only been renamed.
@@ -155,47 +157,3 @@ class Feed:
         advice = "put it back, or go on without the rest of it, with --on-error skip"
         lost = BadRecord("file-gone", f"the file was deleted before its records from here on were committed; {advice}")
         return Batch(was.name, [was.line + 1], [lost], progress=progress)
-
-
-def _identity(position: InputPosition) -> tuple[int | None, int | None]:
-    return position.inode, position.birth
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[IO[bytes] | None]:
-    """None if the file is no longer there."""
-    with io_errors(path, "read it"), ExitStack() as stack:
-        file = None
-        with suppress(FileNotFoundError, NotADirectoryError):
-            file = stack.enter_context(open(path, "rb"))
-        yield file
-
-
-class _Probe:
-    def __init__(self, source: FrameSource) -> None:
-        self._source = source
-
-    def first_crc(self, each: Input) -> int | None:
-        tail, end, size = Tail(each.name, self._source), 0, each.size or 0
-        with _opened(each.name) as file:
-            while file and end < size:
-                end = min(size, max(4 * end, _FIRST_LOOK_BYTES))
-                with closing(tail.frames(file, end)) as stream:
-                    if first := next((frames.records[:1] for frames in stream if frames.records), None):
-                        return checksum(first)
-        return None
-
-    def begins_with(self, each: Input, packed: InputPosition) -> bool | None:
-        tail, tracker = Tail(each.name, self._source), Tracker(0, packed)
-        with _opened(each.name) as file:
-            if file is None:
-                return None
-            with closing(tail.frames(file, each.size or 0)) as stream:
-                try:
-                    for frames in stream:
-                        tracker.batch(frames)
-                        if tracker.has_caught_up:
-                            break
-                except ResumeError:
-                    return False
-        return tracker.has_caught_up or (False if tail.is_whole() else None)

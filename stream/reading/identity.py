@@ -21,12 +21,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec.structs import replace
 
 from stream.errors import FeedError
 from stream.model.positions import InputPosition
+from stream.reading.probing import Moved, Probe
 from stream.reading.schedule import start_of
 from stream.storage.birth import birth_of
 from stream.storage.inputs import Input
@@ -34,14 +35,6 @@ from stream.storage.inputs import Input
 _COMPRESSED = re.compile(r"\.(zstd?|gz|bz2|xz)$", re.IGNORECASE)
 # How long a copy may stand unchanged beside its original, which a compressor removes only once the copy is whole.
 _BESIDE_SECONDS = 2.0
-
-
-class Probe(Protocol):
-    """Looks into a file. Each method gives None if too little of it has been written to tell."""
-
-    def first_crc(self, each: Input) -> int | None: ...
-
-    def begins_with(self, each: Input, packed: InputPosition) -> bool | None: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -72,12 +65,16 @@ class Roster:
         self._by_trait: dict[Hashable, Known] = {}
         # For each file that cannot be told yet: how it looked, since when, and whether it is too short.
         self._waiting: dict[str, tuple[Hashable, float, bool]] = {}
+        # A listing can miss a file that is being moved, so these are given until the next one to turn up.
+        # With each, whether another file had its name.
+        self.missed: dict[Known, bool] = {}
+        self.has_stale_listing = False
         for file in files:
             self._remember(file)
 
     def changes(self, listed: list[Input], check: Callable[[Input], None]) -> Iterator[tuple[Known, Input | None]]:
         """Each file that is new or not as it was, with the input that it now is, or with None if it has gone."""
-        changed = {each.label: each for each in listed}
+        changed, self.has_stale_listing = {each.label: each for each in listed}, False
         self._waiting = {name: wait for name, wait in self._waiting.items() if name in changed}
         astray = []
         for file in self._present.values():
@@ -97,8 +94,13 @@ class Roster:
             name = name if name in sighted and mark in _marks(sighted[name]) else by_mark.get(mark, "")
             if name in changed:
                 yield self._place(file, sighted[name]), changed.pop(name)
-        missing = [file for file in astray if file.index not in self._present]
-        by_name = {file.position.name: file for file in reversed(missing)}
+        yield from self._match_rest([file for file in astray if file.index not in self._present], changed, sighted)
+
+    def _match_rest(
+        self, missing: list[Known], changed: dict[str, Input], sighted: dict[str, InputPosition]
+    ) -> Iterator[tuple[Known, Input | None]]:
+        """For the files that were not found by their marks, and the names that were not claimed."""
+        by_name = {file.position.name: file for file in reversed(missing) if self.missed.get(file, True)}
         by_trait = defaultdict(list)
         for file in missing:
             self._remember(file)
@@ -106,12 +108,17 @@ class Roster:
                 by_trait[trait].append(file)
         # Vacated names come last, since the file that had one may turn up compressed under another.
         for name in sorted(changed, key=by_name.__contains__):
-            found = by_name.get(name)
-            if found and found.index not in self._present:
-                yield self._place(found, sighted[name]), changed[name]
-            elif found := self._admit(changed[name], sighted[name], by_trait):
-                yield found, changed[name]
-        yield from ((file, None) for file in missing if file.index not in self._present)
+            found, now = by_name.get(name), sighted[name]
+            if found is None or found.index in self._present:
+                if found := self._admit(changed[name], now, by_trait):
+                    yield found, changed[name]
+            elif found in self.missed or (found.position.inode, found.position.birth) == (now.inode, None):
+                yield self._place(found, now), changed[name]
+        missing = [file for file in missing if file.index not in self._present]
+        yield from ((file, None) for file in missing if file in self.missed)
+        self.missed = {file: file.position.name in changed for file in missing if file not in self.missed}
+        for file in self.missed:
+            self._present[file.index], file.is_current = file, False
 
     def _admit(self, each: Input, now: InputPosition, missing: dict[Hashable, list[Known]]) -> Known | None:
         looks, since, is_too_short = self._waiting.get(now.name, (None, 0.0, False))
@@ -120,7 +127,7 @@ class Roster:
         elif is_too_short:
             return None
         try:
-            now = replace(now, first_crc=self._probe.first_crc(each))
+            now = replace(now, first_crc=self._probe.first_crc(each.name, now))
             if now.first_crc is None and not self._has_ended:
                 raise _TooShort
             kin = [
@@ -129,6 +136,9 @@ class Roster:
             kin += [file for trait in _passing_traits(now, flipped=True) for file in missing.get(trait, ())]
             earlier = (file for file in dict.fromkeys(kin) if file and self._is_same(file, each, now, since))
             file = next(earlier, None)
+        except Moved:
+            self.has_stale_listing = True
+            return None
         except _TooEarly as cause:
             self._waiting[now.name] = _looks(now), since, isinstance(cause, _TooShort)
             return None
@@ -147,12 +157,12 @@ class Roster:
                 return False
             if not self._has_ended and time.monotonic() < since + _BESIDE_SECONDS:
                 raise _TooEarly
-            if self._begins_with(each, was):
+            if self._begins_with(each, now, was):
                 raise FeedError(f"this seems to be {was.name} again, which is being read; remove one of them", now.name)
             return False
         if has_mark:
             return True
-        holds_all = self._begins_with(each, was)
+        holds_all = self._begins_with(each, now, was)
         if holds_all and (is_packed_anew or is_untouched or was.first_crc is None):
             return True
         if holds_all or was.name == now.name:
@@ -160,8 +170,8 @@ class Roster:
             raise FeedError(f"this may be {was.name} again, which has been read; {advice}", now.name)
         return False
 
-    def _begins_with(self, each: Input, packed: InputPosition) -> bool:
-        verdict = self._probe.begins_with(each, packed)
+    def _begins_with(self, each: Input, now: InputPosition, packed: InputPosition) -> bool:
+        verdict = self._probe.begins_with(each.name, now, packed)
         if verdict is None and not self._has_ended:
             raise _TooShort
         return bool(verdict)

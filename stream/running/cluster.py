@@ -27,13 +27,12 @@ from stream.running.reaper import reaping
 from stream.settings import PathLike, Settings
 from stream.storage.listing import list_inputs
 from stream.storage.paths import PRIVATE_FOLDER, is_regular_or_new, is_url
-from stream.storage.retry import stopped_by
 from stream.storage.store import open_store
 from stream.stored.manifest import Names
 from stream.stored.state import as_begun
-from stream.threads import Job
+from stream.threads import Job, stopped_by
+from stream.writing.claim import folder_settings
 from stream.writing.commit import Committer
-from stream.writing.folder import folder_settings
 
 log = logging.getLogger("stream")
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from stream.running.progress import LogProgress, Progress
 from stream.settings import PathLike
-from stream.threads import Job
+from stream.threads import Job, stopped_by
 
 if TYPE_CHECKING:
     from stream.tokenizer.tokenizer import Tokenizer
@@ -59,7 +59,8 @@ class Host:
     jobs: list[Job[Any]] = field(default_factory=list)
 
     def start(self, name: str, work: Callable[[], Result]) -> Job[Result]:
-        self.jobs.append(job := Job(name, work, self.stop.set))
+        with stopped_by(lambda: self.stop.is_set):
+            self.jobs.append(job := Job(name, work, self.stop.set))
         return job
 
     def join(self) -> None:

@@ -5,14 +5,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import TypeVar
 
 from stream.errors import Stopped, printable
 from stream.storage.failures import Busy, Refused, os_errors
 from stream.storage.local import IDLE
-from stream.threads import TICK
+from stream.threads import TICK, run_is_stopping
 
 log = logging.getLogger("stream")
 
@@ -25,18 +23,6 @@ _LONGEST_PAUSE = 300
 # How often a host that may be mistyped is tried again.
 _PAUSES_FOR_STRANGERS = 2
 
-_stopping: ContextVar[Callable[[], bool]] = ContextVar("stopping", default=lambda: False)
-
-
-@contextmanager
-def stopped_by(stopping: Callable[[], bool]) -> Iterator[None]:
-    """Once `stopping` is true, whatever this thread is listing or reading at a URL raises Stopped."""
-    token = _stopping.set(stopping)
-    try:
-        yield
-    finally:
-        _stopping.reset(token)
-
 
 class Patience:
     """Runs out when the run is being stopped and the store has not answered for `seconds`.
@@ -45,7 +31,7 @@ class Patience:
     """
 
     def __init__(self, stopping: Callable[[], bool] | None = None, seconds: float = 0) -> None:
-        self.stopping = stopping or _stopping.get()
+        self.stopping = stopping or run_is_stopping.get()
         self._seconds = seconds
         self._silent_since: float | None = None
         self._has_run_out = False

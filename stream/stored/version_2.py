@@ -37,7 +37,8 @@ class Checkpoint(Struct):
     moved: list[int] = []
 
 
-Sightings = dict[int, Input]
+# Each with its index.
+Sightings = list[tuple[int, Input]]
 
 
 class State(Struct, kw_only=True):

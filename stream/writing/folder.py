@@ -16,7 +16,6 @@ from stream.stored.manifest import Checkpoint, Manifest, Part
 from stream.stored.parts import read_part
 from stream.stored.state import PART_TOKENS, Ledger, RunState
 from stream.writing.claim import ClaimedFolder
-from stream.writing.claim import folder_settings as folder_settings
 from stream.writing.counting import CountingWriter
 
 if TYPE_CHECKING:

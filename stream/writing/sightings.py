@@ -28,20 +28,22 @@ class Sightings:
     def note(self, uncommitted: Callable[[], dict[int, InputPosition]]) -> None:
         if self._pacer.is_due:
             with self._pacer.timed():
-                if (positions := uncommitted()) and positions != self._noted:
+                if (positions := uncommitted()) != self._noted:
                     self._store.replace(self._name, encode_sightings(positions))
                     self._noted = positions
 
     def added_to(self, committed: list[InputPosition]) -> list[InputPosition]:
-        """The positions to resume from. A note from before the last commit changes none of them."""
+        """The positions to resume from: the committed records, in the files as they were last seen."""
         stored, positions = self._store.read(self._name), list(committed)
         noted = {} if stored is None else decode_sightings(stored, f"{self._location}/{self._name}")
-        for index, seen in sorted(noted.items()):
+        for index, seen in noted.items():
             if index == len(positions):
-                positions.append(replace(seen, line=0, crc=0, done=False, gone=False))
+                positions.append(replace(seen, line=0, crc=0, done=False))
             was = positions[index]
-            if seen.size is not None and (seen.line > was.line or (seen.behind and seen.size > (was.size or 0))):
+            if seen.size is None or seen.line < was.line or seen.size < (was.size or 0):  # From before the commit.
+                continue
+            if seen.line > was.line or was.behind or (seen.behind and seen.size != was.size):
                 positions[index] = replace(seen, line=was.line, crc=was.crc, done=False, behind=True, gone=False)
-            elif seen.gone and was.done and (seen.line, seen.stamp) == (was.line, was.stamp):
-                positions[index] = seen
+            else:
+                positions[index] = replace(seen, behind=False, gone=seen.gone or was.gone)
         return positions

@@ -1,15 +1,24 @@
 """Inputs that are still growing."""
 
+import gc
+import gzip
+import itertools
 import json
 import os
+import shutil
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 import zstandard
+from feed_kit import Follower, finish, lines, packed, replace, write
 from folder_kit import flags, pack
 from support import run, sequences, started, wait_until
 
 import stream
+from stream.reading import following, identity
+from stream.reading.framing import Frames
+from stream.storage.birth import birth_of
 
 pytestmark = pytest.mark.usefixtures("folder_inputs")
 
@@ -17,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("folder_inputs")
 def test_following_waits_for_halves_and_survives_a_restart():
     command = ["pack", "feed", "--tokenizer=bytes", "--pack-size=64", "--out-dir=out"]
 
-    def packed():
+    def texts():
         bins = stream.BinReader("out", allow_unfinished=True) if os.path.exists("out/manifest.json") else []
         return sorted(bytes(ids[:-1]).decode() for ids in sequences(bins))
 
@@ -30,20 +39,20 @@ def test_following_waits_for_halves_and_survives_a_restart():
     with started(*command, "--follow", "--max-wait=0.05") as process:
         append("b.zst", frame[:-3])
         append("z.jsonl", b'{"text": "a"}\n{"text": "')
-        wait_until(lambda: packed() == ["a"])
+        wait_until(lambda: texts() == ["a"])
         append("z.jsonl", b'b"}')
         append("b.zst", frame[-3:])
-        wait_until(lambda: packed() == ["a", "b", "c"])
+        wait_until(lambda: texts() == ["a", "b", "c"])
         process.kill()
         process.wait()
     append("z.jsonl", b'\r\n{"text": "d"}\n')
     with started(*command, "--follow", "--max-wait=0.05") as process:
         append("a.jsonl", b'{"text": "e"}\n')
-        wait_until(lambda: packed() == list("abcde"))
+        wait_until(lambda: texts() == list("abcde"))
         process.terminate()
         assert process.wait() == 143
     assert run(*command).returncode == run("verify", "out").returncode == 0
-    assert packed() == list("abcde")
+    assert texts() == list("abcde")
 
 
 def test_a_followed_run_has_a_summary_and_resumes_under_other_names():
@@ -53,3 +62,194 @@ def test_a_followed_run_has_a_summary_and_resumes_under_other_names():
         assert (process.wait(), b"still in open bins" in process.stderr.read()) == (143, True)
     assert json.loads(Path("stats.json").read_text())["bins"] >= 7
     assert pack(source=os.path.abspath("in")).records_read == 24
+
+
+def test_the_output_is_never_taken_for_input():
+    write("a.jsonl", lines(1))
+    with Follower(rejects="feed/rejects.jsonl") as follower, pytest.raises(stream.DataError, match="overwritten"):
+        follower.until(lambda: False)
+
+
+def compress(name, new_name):
+    write(new_name, gzip.compress(Path("feed", name).read_bytes()))
+    os.remove(f"feed/{name}")
+
+
+def rotate():
+    os.rename("feed/a.jsonl", "feed/a.jsonl.1")
+    write("a.jsonl.1", lines(4), "ab")
+    write("a.jsonl", lines(5))
+
+
+def rotate_and_compress():
+    rotate()
+    compress("a.jsonl.1", "a.jsonl.2.gz")
+
+
+def move_by_copying():
+    shutil.copy2("feed/a.jsonl", "b.jsonl")
+    os.remove("feed/a.jsonl")
+    os.rename("b.jsonl", "feed/b.jsonl")
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+@pytest.mark.parametrize(
+    ("change", "added"),
+    [
+        (rotate, [4, 5]),
+        (rotate_and_compress, [4, 5]),
+        (move_by_copying, []),
+        (lambda: compress("a.jsonl", "a.jsonl.gz"), []),
+        (lambda: os.utime("feed/a.jsonl", (1, 1)), []),
+        (lambda: replace("a.jsonl", lines(1, 2, 3, 4)), [4]),
+        (lambda: os.remove("feed/a.jsonl"), []),
+        # Most file systems give the new file the inode of the old.
+        (lambda: (os.remove("feed/a.jsonl"), write("b.jsonl", lines(1, 4))), [1, 4]),
+        (lambda: (os.remove("feed/a.jsonl"), write("b.jsonl", lines(1, 2, 3))), [1, 2, 3]),
+    ],
+)
+def test_a_file_is_known_whatever_is_done_to_it(change, added, is_running):
+    write("a.jsonl", lines(1, 2, 3))
+    if birth_of("feed/a.jsonl") is None:
+        pytest.skip("this file system keeps no time of creation")
+    with Follower() as follower:
+        follower.reaches(3)
+        follower.looks_again(1)
+        if not is_running:
+            follower.stop()
+        change()
+        if is_running:
+            follower.reaches(3 + len(added))
+            follower.looks_again()
+    finish()
+    assert packed() == sorted([1, 2, 3, *added])
+
+
+def parquet(*numbers):
+    pyarrow.parquet.write_table(pyarrow.table({"input_ids": [[number] for number in numbers]}), "draft")
+    return Path("draft").read_bytes()
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+@pytest.mark.parametrize("how", [write, replace])
+@pytest.mark.parametrize("numbers", [(4, 5), (4, 5, 6), (1, 5, 3), (4, 5, 6, 7)])
+@pytest.mark.parametrize("stored", [lines, parquet])
+def test_a_replaced_file_stops_the_run_and_the_advice_works(stored, numbers, how, is_running):
+    write("a", stored(1, 2, 3))
+    with Follower() as follower:
+        follower.reaches(3)
+        if not is_running:
+            follower.stop()
+        how("a", stored(*numbers))
+        with pytest.raises(stream.DataError, match=r"feed/a: .*replaced.*copy it to a new name"):
+            follower.until(lambda: False) if is_running else finish()
+    shutil.copy("feed/a", "feed/b")
+    os.remove("feed/a")
+    finish()
+    assert packed() == sorted([1, 2, 3, *numbers])
+
+
+@pytest.mark.parametrize("first", [1, 4])
+def test_a_name_may_be_used_again_unless_the_file_begins_as_the_old_one(first):
+    write("current.jsonl", lines(1, 2, 3))
+    with Follower() as follower:
+        follower.reaches(3)
+    os.remove("feed/current.jsonl")
+    with Follower() as follower:
+        follower.looks_again(6)
+        write("current.jsonl", lines(first, 5))
+        if first == 1:
+            with pytest.raises(stream.DataError, match=r"may be feed/current\.jsonl again"):
+                follower.until(lambda: False)
+            return
+        follower.reaches(5)
+    assert (finish().records_read, packed()) == (5, [1, 2, 3, 4, 5])
+
+
+@pytest.mark.parametrize(
+    "copy", [lambda: os.link("feed/a.jsonl", "feed/b.jsonl"), lambda: write("a.jsonl.gz", gzip.compress(lines(1, 2)))]
+)
+def test_a_copy_that_stays_beside_its_original_stops_the_run(copy, monkeypatch):
+    monkeypatch.setattr(identity, "_BESIDE_SECONDS", 0.1)
+    write("a.jsonl", lines(1, 2))
+    with Follower() as follower:
+        follower.reaches(2)
+        copy()
+        with pytest.raises(stream.DataError, match=r"a\.jsonl again.*remove one"):
+            follower.until(lambda: False)
+    assert follower.records_read == 2
+
+
+def test_a_file_that_was_deleted_before_its_commit_is_missed_after_a_kill():
+    with Follower() as follower:
+        follower.looks_again(1)
+        write("a.jsonl", lines(1, 2))
+        write("b.jsonl", lines(3))
+        note = Path("out/.streampack/run/sightings.json")
+        follower.until(lambda: note.exists() and note.read_text().count('"done":true') == 2)
+        follower.kill()
+    os.remove("feed/a.jsonl")
+    for _ in range(2):
+        with pytest.raises(stream.DataError, match=r"a\.jsonl: line 1: .*deleted before.*on_error='skip'"):
+            finish()
+    assert (finish(on_error="skip").records_dropped, packed()) == ({"file-gone": 1}, [3])
+
+
+def test_a_failure_keeps_the_records_of_files_that_are_deleted():
+    write("a.jsonl", lines(1, 2))
+    with Follower() as follower:
+        follower.reaches(2)
+        os.remove("feed/a.jsonl")
+        write("b.jsonl", lines(3) + b"junk\n")
+        with pytest.raises(stream.DataError, match="line 2"):
+            follower.until(lambda: False)
+    replace("b.jsonl", lines(3, 4))
+    assert (finish().records_read, packed()) == (4, [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("source", ["feed", "feed/*.jsonl", "feed/a.jsonl"])
+def test_a_folder_finishes_after_its_feed_is_emptied_but_not_from_a_mistyped_one(source):
+    write("a.jsonl", lines(1))
+    with Follower() as follower:
+        follower.reaches(1)
+    os.remove("feed/a.jsonl")
+    with pytest.raises(stream.DataError, match="no such file"):
+        finish(source.replace("feed", "fed"))
+    assert finish(source) == finish(source)
+    assert packed() == [1]
+    write("a.jsonl", lines(2))
+    with pytest.raises(stream.ResumeError, match="append"):
+        finish(source)
+
+
+def test_verify_notices_a_file_that_only_one_shard_saw():
+    write("a.jsonl", lines(1, 2))
+    for shard in ("0/2", "1/2"):
+        with Follower(shard=shard) as follower:
+            follower.reaches(1)
+    finish(shard="0/2")
+    write("b.jsonl", lines(3, 4))
+    finish(shard="1/2")
+    done = run("verify", "out")
+    assert (done.returncode, b"same records from feed/b.jsonl" in done.stderr) == (1, True)
+    finish(shard="0/2", append=True)
+    assert (run("verify", "out").returncode, packed()) == (0, [1, 2, 3, 4])
+
+
+def test_files_take_turns(monkeypatch):
+    monkeypatch.setattr(following, "_TURN_BYTES", len(lines(1, 2)))
+    write("a.jsonl", lines(*range(1, 101)))
+    write("b.jsonl", lines(101))
+    with stream.pack("feed", pack_size=1, follow=True) as bins:
+        assert sequences(itertools.islice(bins, 5)) == [[1], [2], [101], [3], [4]]
+
+
+def test_a_file_at_rest_holds_no_record():
+    gc.collect()
+    for number in range(30):
+        write(f"{number}.jsonl.gz", gzip.compress(lines(*range(4))))
+    with Follower(pack_size=4096) as follower:
+        follower.reaches(120)
+        follower.looks_again()
+        held = [each for each in gc.get_objects() if type(each) in (stream.Batch, Frames) and len(each.records)]
+    assert len(held) < 10

@@ -18,6 +18,7 @@ from stream.dataset.folder import Folder
 from stream.dataset.verify import find_faults
 from stream.errors import Stopped
 from stream.tokenizer.tokenizer import Tokenizer
+from stream.writing import commit
 
 pytestmark = pytest.mark.usefixtures("folder_inputs")
 
@@ -58,8 +59,12 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize(("format", "fault"), [("megatron", Killed()), ("jsonl", OSError(errno.ENOSPC, "No space"))])
-def test_a_fault_at_every_step_of_every_commit(format, fault):
+@pytest.mark.parametrize(
+    ("format", "fault", "few_entries"),
+    [("megatron", Killed(), 100), ("jsonl", OSError(errno.ENOSPC, "No space"), 100), ("nemo", Killed(), 0)],
+)
+def test_a_fault_at_every_step_of_every_commit(format, fault, few_entries, monkeypatch):
+    monkeypatch.setattr(commit, "_FEW_ENTRIES", few_entries)
     pack("whole", format=format)
     expected = contents("whole")
     for step in itertools.count():

@@ -1,0 +1,65 @@
+"""Looks into a followed file, to help tell which it is."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import IO
+
+from stream.errors import ResumeError, io_errors
+from stream.model.positions import InputPosition
+from stream.reading.frames import FrameSource
+from stream.reading.tail import Tail
+from stream.reading.tracking import Tracker, checksum
+from stream.storage.birth import birth_of
+
+_FIRST_LOOK_BYTES = 8192
+
+
+class Moved(Exception):
+    """The path no longer leads to the file that was listed."""
+
+
+@contextmanager
+def opened_if_same(path: str, listed: InputPosition) -> Iterator[IO[bytes] | None]:
+    with io_errors(path, "read it"), ExitStack() as stack:
+        file = None
+        with suppress(FileNotFoundError, NotADirectoryError):
+            file = stack.enter_context(open(path, "rb"))
+        is_same = file and (os.fstat(file.fileno()).st_ino, birth_of(file.fileno())) == (listed.inode, listed.birth)
+        yield file if is_same else None
+
+
+class Probe:
+    """Each method gives None if too little of the file has been written to tell."""
+
+    def __init__(self, source: FrameSource) -> None:
+        self._source = copy.copy(source)  # What is read here is not progress.
+
+    def first_crc(self, path: str, now: InputPosition) -> int | None:
+        tail, end, size = Tail(path, self._source), 0, now.size or 0
+        with _opened(path, now) as file:
+            while end < size:
+                end = min(size, max(4 * end, _FIRST_LOOK_BYTES))
+                with closing(tail.frames(file, end)) as stream:
+                    if first := next((frames.records[:1] for frames in stream if frames.records), None):
+                        return checksum(first)
+        return None
+
+    def begins_with(self, path: str, now: InputPosition, packed: InputPosition) -> bool | None:
+        tail, tracker = Tail(path, self._source), Tracker(0, packed)
+        with _opened(path, now) as file, closing(tail.frames(file, now.size or 0)) as stream:
+            try:
+                while not tracker.has_caught_up and (frames := next(stream, None)) is not None:
+                    tracker.batch(frames)
+            except ResumeError:
+                return False
+        return tracker.has_caught_up or (False if tail.is_whole() else None)
+
+
+@contextmanager
+def _opened(path: str, now: InputPosition) -> Iterator[IO[bytes]]:
+    with opened_if_same(path, now) as file:
+        if file is None or os.fstat(file.fileno()).st_size < (now.size or 0):
+            raise Moved
+        yield file
