@@ -16,6 +16,7 @@ from typing import Any
 @dataclass
 class Run:
     seconds: float
+    cpu_seconds: float
     megabytes: float
     first_output: float
     result: dict[str, Any]
@@ -52,17 +53,17 @@ class Contender:
         if len(reports) == 1:
             result |= reports[0]
         # The peak of the largest single process, which Linux gives in kilobytes.
-        self.runs.append(
-            Run(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), first_output, result)
-        )
+        megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+        self.runs.append(Run(seconds, usage.ru_utime + usage.ru_stime, megabytes, first_output, result))
         return self.runs[-1]
 
     def median(self, measure: str) -> float:
         return float(statistics.median(getattr(run, measure) for run in self.runs))
 
-    def over(self, other: "Contender") -> float:
-        """The median of this one's time over the other's in the same round."""
-        return statistics.median(a.seconds / b.seconds for a, b in zip(self.runs, other.runs, strict=False))
+    def over(self, other: "Contender", measure: str = "seconds") -> float:
+        """The median of this one's figure over the other's in the same round."""
+        pairs = zip(self.runs, other.runs, strict=False)
+        return float(statistics.median(getattr(a, measure) / getattr(b, measure) for a, b in pairs))
 
 
 def race(contenders: list[Contender], rounds: int, slow_rounds: int) -> None:

@@ -22,6 +22,7 @@ from stream.storage.local import local_chunks
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECTIONS = ["peers", "shapes", "engines", "normalizers", "chat", "turns", "packing", "density", "memory"]
+SECTIONS += ["folders", "files", "commits", "following", "states"]
 CHAT_ROWS, PEER_CHAT_ROWS = 45_000, 2_100
 
 
@@ -55,8 +56,8 @@ class Benchmark:
         options = f"--tokenizer {model or self.gpt2} --pack-size 2048 --stats {stats}.json {flags}"
         return f"{python or self.new} -m stream pack {file or self.corpus} {options}"
 
-    def peer(self, python: str, *arguments: str) -> str:
-        return " ".join([python, shlex.quote(str(Path(__file__).with_name("contenders.py"))), *arguments])
+    def peer(self, python: str, *arguments: str, script: str = "contenders.py") -> str:
+        return " ".join([python, shlex.quote(str(Path(__file__).with_name(script))), *arguments])
 
     def race(self, title: str, contenders: list[Contender], rounds: int | None = None) -> None:
         race(contenders, rounds or self.arguments.rounds, self.arguments.slow_rounds)
@@ -75,10 +76,10 @@ class Benchmark:
             ours := Contender("streampack to .bin", self.pack("-o out.bin")),
             beside := Contender("the same beside tokenizers 0.23", self.pack("-o out.bin", python=self.old)),
             Contender("the same by hub id", self.pack("-o out.bin", model=GPT2)),
-            folder := Contender("to .bin parts, with checkpoints", self.pack("--out-dir out --format megatron")),
+            Contender("to .bin parts, with checkpoints", self.pack("--out-dir out --format megatron")),
             Contender("to JSONL on stdout", self.pack("")),
-            single := Contender("to .jsonl.zst", self.pack("-o out.jsonl.zst")),
-            parts := Contender("to .jsonl.zst parts, with checkpoints", self.pack("--out-dir out")),
+            Contender("to .jsonl.zst", self.pack("-o out.jsonl.zst")),
+            Contender("to .jsonl.zst parts, with checkpoints", self.pack("--out-dir out")),
             Contender("async for", self.peer(self.new, "async_for", *given)),
             Contender("tokenize only, tokenizers 0.23", self.peer(self.old, "tokenize_only", *given), True),
             Contender(
@@ -88,7 +89,6 @@ class Benchmark:
             Contender("datatrove, no packing", self.peer(self.old, "datatrove", *given), True),
         ]
         self.race("GPT-2, pack size 2048", contenders)
-        print(f"\nCheckpoints: {parts.over(single):.3f} times for .jsonl.zst, {folder.over(ours):.3f} for .bin.")
         if usual.runs:
             print(f"datasets + TRL: {usual.over(ours):.1f} times streampack, {usual.over(beside):.1f} beside 0.23.")
         self.bars = [each for each in contenders if each.runs and (each.is_slow or each in contenders[:2])]
@@ -211,6 +211,46 @@ class Benchmark:
         }
         rows = ([name, f"{run.seconds:.1f}", f"{run.megabytes:.0f}"] for name, run in runs.items())
         table("Memory, GPT-2 to .bin", ["Input", "Seconds", "Peak MB"], rows)
+
+    def folders(self) -> None:
+        rows = []
+        for size, corpora in ((2048, 1), (131_072, 10)):
+            for suffix, format in ((".bin", "megatron"), (".jsonl.zst", "jsonl")):
+                flags, file = f"--pack-size {size} --format {format}", " ".join([self.corpus] * corpora)
+                single = Contender(suffix, self.pack(f"{flags} -o out{suffix}", file=file))
+                folder = Contender("parts", self.pack(f"{flags} --out-dir out", file=file))
+                race([single, folder], self.arguments.rounds if corpora == 1 else self.arguments.slow_rounds, 0)
+                ratios = [f"{folder.over(single, each):.2f}" for each in ("seconds", "cpu_seconds", "megabytes")]
+                rows.append([f"{size:,}", suffix, *ratios, f"{folder.median('megabytes'):.0f}"])
+        table("A folder over one file", ["Pack size", "Format", "Time", "CPU", "Memory", "Peak MB"], rows)
+
+    def files(self) -> None:
+        rows = []
+        for count in (10_000, 100_000):
+            (folder := self.work / f"{count}-files").mkdir()
+            for number in range(count):
+                (folder / f"{number}.jsonl").write_text(f'{{"text": "Record number {number}."}}\n')
+            run = Contender("files", self.pack("--out-dir out", file=shlex.quote(str(folder)))).run()
+            rows.append([f"{count:,}", f"{run.seconds:.1f}", f"{run.megabytes:.0f}"])
+        table("Files of one record, to a folder", ["Files", "Seconds", "Peak MB"], rows)
+
+    def ingested(self, *arguments: str) -> dict[str, Any]:
+        return Contender(arguments[0], self.peer(self.new, *arguments, script="ingestion.py")).run().result
+
+    def commits(self) -> None:
+        seconds = self.ingested("commits", "20000")
+        rows = [["from 120 on", f"{seconds['first'] * 1e3:.1f}"], ["up to 20,000", f"{seconds['last'] * 1e3:.1f}"]]
+        table("One record, part and commit", ["Parts", "Milliseconds"], rows)
+
+    def following(self) -> None:
+        peaks = self.ingested("followed", self.corpus, self.gpt2, "5000")["peaks"]
+        rows = ([f"{1000 * fifth:,}", f"{peak:.0f}"] for fifth, peak in enumerate(peaks, 1))
+        table("5,000 followed files of 1 MB", ["Files so far", "Peak MB"], rows)
+
+    def states(self) -> None:
+        sizes = {size: self.ingested("state", self.corpus, self.gpt2, str(size)) for size in (2048, 8192, 131_072)}
+        rows = ([f"{size:,}", f"{result['megabytes']:.0f}"] for size, result in sizes.items())
+        table("state_dict() as JSON", ["Pack size", "MB"], rows)
 
 
 def draw(contenders: list[Contender], path: Path) -> None:
