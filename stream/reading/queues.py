@@ -30,7 +30,8 @@ def queue_batches(
     index: int, position: InputPosition, function: Callable[[Any], Any], source: FrameSource, *, sealed: bool
 ) -> Batches:
     """The records after `position`. A `sealed` queue had ended, and may have none."""
-    pairs = function(cursor_of(position))
+    _require_one_argument(function)
+    start, pairs = position, function(cursor_of(position))
     if not isinstance(pairs, Iterable | AsyncIterable):
         if inspect.iscoroutine(pairs):
             pairs.close()
@@ -42,7 +43,7 @@ def queue_batches(
                 yield Batch("")
                 continue
             cursors, records = [cursor for cursor, _ in group], [record for _, record in group]
-            _require_advancing(position, cursors)
+            _require_advancing(start, position, cursors)
             if sealed:
                 raise ResumeError("the folder is finished, and the source has more; --append adds it")
             if position.first_crc is None:
@@ -53,6 +54,16 @@ def queue_batches(
             weight, progress = sum(map(length_hint, records)), BatchPosition(index, position, before)
             yield Batch(QUEUE, lines, records, unit="record", weight=weight, progress=progress)
     yield Batch(QUEUE, progress=BatchPosition(index, replace(position, done=True)))
+
+
+def _require_one_argument(function: Callable[[Any], Any]) -> None:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        advice = "if it yields plain records, call it and pass the result"
+        raise SettingsError(f"a source function must take the cursor as its one argument; {advice}") from None
+    except ValueError:  # Some built-in functions have no signature.
+        pass
 
 
 def _message(pair: Any, limit: int) -> tuple[str, Raw]:
@@ -66,16 +77,24 @@ def _message(pair: Any, limit: int) -> tuple[str, Raw]:
     return repr(cursor), raw if len(raw) <= limit else too_large(limit)
 
 
-def _require_advancing(position: InputPosition, cursors: list[str]) -> None:
-    """A commit may fall between any two records, and the source must then go on with the second."""
-    if zlib.crc32(cursors[0].encode()) == position.first_crc:
-        raise DataError(f"the source began again with {cursors[0]}; it must go on after the cursor it is given", QUEUE)
-    for line, (earlier, cursor) in enumerate(
-        zip([position.cursor, *cursors], cursors, strict=False), position.line + 1
-    ):
-        if cursor == earlier:
-            advice = "each record needs its own, and the source must go on after the one that it is given"
-            raise DataError(f"the cursor {cursor} came twice; {advice}", QUEUE, line, "record")
+def _require_advancing(start: InputPosition, position: InputPosition, cursors: list[str]) -> None:
+    """A commit may fall between any two records, and the source must then go on with the second.
+
+    The run began at `start`. Only whole numbers have a known order, so other cursors are caught when they come again.
+    """
+    advice = "the source must go on after the cursor that it is given"
+    if position.line == start.line and zlib.crc32(cursors[0].encode()) == start.first_crc:
+        raise DataError(f"the source began again with {cursors[0]}; {advice}", QUEUE)
+    earlier = position.cursor or ""
+    for line, cursor in enumerate(cursors, position.line + 1):
+        if cursor in (earlier, start.cursor):
+            cause = f"the cursor {cursor} came twice; each record needs its own"
+        elif cursor.isdecimal() and earlier.isdecimal() and int(cursor) < int(earlier):
+            cause = f"the cursor {cursor} came after {earlier}; whole numbers must rise"
+        else:
+            earlier = cursor
+            continue
+        raise DataError(f"{cause}, and {advice}", QUEUE, line, "record")
 
 
 def _before(start: InputPosition, cursors: list[str], line: int) -> InputPosition:
