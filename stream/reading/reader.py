@@ -116,10 +116,16 @@ class Reader:
             yield from self._append_stream(index, each, earlier)
         else:
             tracker = Tracker(index, replace(start, stamp=each.stamp), checksums=self._checksums, sealed=sealed)
-            for batch in tracker.batches(self._source.frames(each), self._look):
-                if batch.file and batch.progress is None:
-                    self.bytes_skipped = self.bytes_read
-                yield batch
+            try:
+                for batch in tracker.batches(self._source.frames(each), self._look):
+                    if batch.file and batch.progress is None:
+                        self.bytes_skipped = self.bytes_read
+                    yield batch
+            except ResumeError:
+                if not (sealed and each.is_stream) or tracker.has_caught_up:
+                    raise
+                cause = f"the input changed: {start.name} no longer holds the records that were packed"
+                raise ResumeError(f"{cause}; --append adds another stream to a finished folder") from None
 
     def _append_stream(self, index: int, each: Input, earlier: list[InputPosition]) -> Batches:
         """A stream that begins as an earlier one did is that one again, and adds nothing."""
@@ -132,7 +138,8 @@ class Reader:
                 yield Batch("")
             frames = (frames for frames in chain([first], stream))
             # The first release kept no first record, so any stream may be the one that it read.
-            twin = next((was for was in earlier if was.first_crc in (None, checksum(first.records[:1]))), None)
+            by_first = {was.first_crc: was for was in earlier}
+            twin = by_first.get(checksum(first.records[:1])) or by_first.get(None)
             if twin is None or not first.records:
                 yield from Tracker(index, start).batches(frames, self._look)
                 return

@@ -1,15 +1,20 @@
 """Which inputs a run reads, in which order, and where it starts in each."""
 
+import logging
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from stream.errors import ResumeError
+from stream.errors import ResumeError, printable
 from stream.model.positions import InputPosition
 from stream.reading.shards import BY_RECORD, Division, share_of
 from stream.settings import Settings
 from stream.storage.inputs import QUEUE, Input
+
+log = logging.getLogger("stream")
+
+_APPEND_ADVICE = "--append adds new inputs to a folder"
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,13 @@ class Schedule:
     is_finished: bool = False
 
     def streams_before(self, index: int) -> list[InputPosition]:
-        """What earlier runs read under the name of the stream at `index`, if that is being appended."""
+        """The streams that earlier runs read, if the one at `index` is being appended.
+
+        A pipe's name may differ from run to run. The first release kept no first record, so there the name must do.
+        """
         own = self.starts[index]
-        return [was for was in self.starts[:index] if was.name == own.name and was.line and was.append < own.append]
+        earlier = (was for was in self.starts[:index] if was.line and was.append < own.append and was.name != QUEUE)
+        return [was for was in earlier if was.name == own.name or was.first_crc is not None]
 
 
 def start_of(each: Input, append: int = 0) -> InputPosition:
@@ -84,6 +93,9 @@ def resumed(listed: list[Input], new: list[Input], settings: Settings, past: Pas
     """
     is_alone, appends = settings.share[1] == 1, past.appends + (past.is_complete and settings.append)
     waiting = _by_name(listed, settings)
+    # Whoever takes back the input that failed may take back the rest of that append too.
+    is_retreat = past.repaired is not None and not waiting[past.repaired]
+    advice = f"; {_APPEND_ADVICE}" * (past.is_complete and not settings.append)
     starts, unread, sealed = [], {}, set[int]()
     for index, was in enumerate(past.inputs):
         # What an earlier append packed need not be named again, and a stream of its name is another stream.
@@ -98,12 +110,13 @@ def resumed(listed: list[Input], new: list[Input], settings: Settings, past: Pas
                 sealed |= {index} if is_done else set()
         elif was.gone or (is_history and was.done):
             starts.append(was)
-        elif appends and is_alone and not was.line and (was.name == past.repaired or was.size is None):
-            starts.append(replace(was, done=True, gone=True))  # Nothing of it was packed, so it may be withdrawn.
+        elif appends and is_alone and not was.line and (is_retreat or was.size is None):
+            log.warning("%s is no longer named, so it is withdrawn; nothing of it was packed", printable(was.name))
+            starts.append(replace(was, done=True, gone=True))
         else:
-            raise ResumeError(f"the input changed: {was.name} is no longer part of it")
+            raise ResumeError(f"the input changed: {was.name} is no longer part of it{advice}")
     left = {each.label for rest in waiting.values() for each in rest}
-    share, division = share_of(new, *settings.share)
+    share, division = share_of(new, *settings.share, by_record=not new)
     if appends > past.appends or (settings.append and is_alone):
         for each in (each for each in share if each.label in left):
             unread[len(starts)] = each
@@ -112,7 +125,7 @@ def resumed(listed: list[Input], new: list[Input], settings: Settings, past: Pas
         _refuse_new([each for each in new if each.label in left])
     elif division.listing != past.division.listing:
         _refuse_new([each for each in new if each.label in left] * is_alone)
-        raise ResumeError("the input changed: its files differ")
+        raise ResumeError(f"the input changed: its files differ{advice}")
     is_idle = past.is_complete and not (settings.append and new)
     if is_idle or not (is_alone or past.is_complete):
         appends, division = past.appends, past.division
@@ -134,4 +147,4 @@ def _require_same_size(was: InputPosition, each: Input, repaired: str | None) ->
 
 def _refuse_new(new: list[Input]) -> None:
     if new:
-        raise ResumeError(f"the input changed: {new[0].label} is new; --append adds new inputs to a folder")
+        raise ResumeError(f"the input changed: {new[0].label} is new; {_APPEND_ADVICE}")

@@ -2,8 +2,11 @@
 
 import logging
 import os
+import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+
+from msgspec.structs import replace
 
 from stream.errors import ResumeError, SettingsError, printable
 from stream.model.positions import InputPosition
@@ -17,6 +20,8 @@ from stream.stored.state import Ledger
 
 log = logging.getLogger("stream")
 
+_COMPRESSED = re.compile(r"\.(zstd?|gz|bz2|xz)$", re.IGNORECASE)
+
 
 def new_inputs(
     listed: list[Input], settings: Settings, saved: Ledger, siblings: Sequence[Manifest], source: FrameSource
@@ -25,6 +30,9 @@ def new_inputs(
     shards = settings.share[1]
     if shards > 1 and saved.appends + is_complete(saved) and any(each.is_stream for each in listed):
         raise SettingsError("shards can --append only files and URLs")
+    # Shards that begin at once cannot see each other. After another append, `verify` could not see it either.
+    if any(other.appends == saved.appends and other.plan != saved.plan for other in siblings):
+        raise ResumeError("the shards of this folder were given different inputs, so records are missing; start anew")
     level = [other for other in siblings if (other.appends, other.complete) >= (saved.appends, True)]
     is_ahead = is_complete(saved) and len(level) < shards - 1
     number = saved.appends + (is_complete(saved) and not is_ahead)
@@ -38,21 +46,27 @@ def new_inputs(
     return []
 
 
+def recalled(inputs: list[InputPosition], listed: list[Input], source: FrameSource) -> list[InputPosition]:
+    """A feed knows too little of a file that was packed before following began, so find any that has strayed."""
+    names, followed = {each.label for each in listed}, {was.name for was in inputs if not was.gone}
+    astray = [was for was in inputs if was.done and was.inode is None and (was.gone or was.name not in names)]
+    found = {}
+    for each, twin, changed in _matched([each for each in listed if each.label not in followed], astray, source):
+        if twin:
+            found[twin] = replace(twin, name=each.label, size=each.size, stamp=each.stamp, gone=False)
+        elif changed:
+            found[changed] = replace(changed, gone=False)
+    return [found.get(was, was) for was in inputs] if found else inputs
+
+
 def _unpacked(listed: list[Input], packed: list[InputPosition], source: FrameSource) -> list[Input]:
-    """A file that was packed may have been moved since, or its path may be spelled in another way."""
     names = {was.name for was in packed}
     unnamed = [each for each in listed if each.is_stream or each.label not in names]
-    by_trait = defaultdict(list)
-    for was in packed if unnamed else ():
-        for trait in _traits(was) if was.line else ():
-            by_trait[trait].append(was)
     new, known = [], []
-    for each in unnamed:
-        kin = [was for trait in _traits(each) for was in by_trait.get(trait, ())]
-        records = _records_of(each, source) if kin else None
-        if twin := next((was for was in kin if (was.line, was.crc) == records), None):
+    for each, twin, changed in _matched(unnamed, packed, source):
+        if twin:
             known.append((each, twin))
-        elif changed := next((was for was in kin if _traits(was)[0] == _traits(each)[0]), None):
+        elif changed:
             raise ResumeError(f"the input changed: {each.label} was packed as {changed.name}, with other records")
         else:
             new.append(each)
@@ -62,8 +76,31 @@ def _unpacked(listed: list[Input], packed: list[InputPosition], source: FrameSou
     return new
 
 
+def _matched(
+    files: list[Input], packed: list[InputPosition], source: FrameSource
+) -> Iterator[tuple[Input, InputPosition | None, InputPosition | None]]:
+    """Each file, with the packed one that has its records and the one that had its real path, if there are such.
+
+    A file that was packed may have been moved, copied or compressed since, or its path may be spelled in another way.
+    """
+    by_trait = defaultdict(list)
+    for was in packed if files else ():
+        for trait in _traits(was) if was.line else ():
+            by_trait[trait].append(was)
+    for each in files:
+        kin = [was for trait in (_traits(each) if by_trait else ()) for was in by_trait.get(trait, ())]
+        records = _records_of(each, source) if kin else None
+        twins = (was for was in kin if (was.line, was.crc) == records)
+        namesakes = (was for was in kin if os.path.realpath(was.name) == os.path.realpath(each.name))
+        yield each, next(twins, None), next(namesakes, None)
+
+
 def _traits(file: Input | InputPosition) -> list[Hashable]:
-    return [] if file.size is None else [os.path.realpath(file.name), (file.size, file.stamp)]
+    """What makes two files worth comparing by their records."""
+    if file.size is None:
+        return []
+    stem = _COMPRESSED.sub("", os.path.realpath(file.name))
+    return [stem, (file.size, file.stamp), (os.path.basename(file.name), file.size)]
 
 
 def _records_of(each: Input, source: FrameSource) -> tuple[int, int]:

@@ -72,14 +72,15 @@ def run_to_folder(source: Any, settings: Settings, out_dir: PathLike, host: Host
 
 
 def _buffers(folder: ClaimedFolder, settings: Settings) -> Buffers | None:
-    """An append starts with no open bin, and goes on with the list of rejects if that is the same file."""
+    """An append starts with no open bin, and adds to its list of rejects, which may be an earlier run's."""
     last = folder.committer.last
     if last is None or not last.manifest.complete:
         return folder.committer.load_buffers()
-    rejects, size = settings.rejects, 0
-    if rejects is not None and rejects == last.manifest.settings["rejects"] and os.path.isfile(rejects):
-        size = os.path.getsize(rejects)
-        size = size if last.manifest.rejects_bytes is None else min(size, last.manifest.rejects_bytes)
+    rejects, before, known = settings.rejects, last.manifest.settings["rejects"], last.manifest.rejects_bytes
+    size = os.path.getsize(rejects) if rejects and os.path.isfile(rejects) else 0
+    # What lies past the known length comes from an append that died before its first commit.
+    if rejects and before and known is not None and os.path.realpath(rejects) == os.path.realpath(before):
+        size = min(size, known)
     return Buffers(OpenBins(0, 0, []), None, [], size)
 
 

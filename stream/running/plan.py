@@ -15,7 +15,7 @@ from stream.parsing.shapes import keys_to_read
 from stream.reading.frames import FrameSource
 from stream.reading.schedule import Past, Schedule, following, fresh, resumed
 from stream.reading.shards import BY_RECORD, share_of
-from stream.running.appending import new_inputs
+from stream.running.appending import new_inputs, recalled
 from stream.settings import PathLike, Settings, Shape
 from stream.storage.inputs import Input
 from stream.storage.listing import is_queue, list_inputs, require_known
@@ -99,7 +99,7 @@ def _going_on(listed: list[Input], settings: Settings, saved: Ledger, siblings: 
     if changes := changes_since(saved, settings, is_complete=has_finished):
         raise ResumeError(f"the settings changed: {'; '.join(changes)}; go on with the old ones, or start anew")
     if saved.followed or settings.follow:
-        inputs = saved.inputs
+        inputs = recalled(saved.inputs, listed, frame_source(settings))
         if not saved.followed:
             inputs = [replace(each, behind=bool(each.size) and not each.done) for each in inputs]
         return following(listed, settings, inputs, saved.plan, sealed=has_finished and not settings.append)
