@@ -34,6 +34,18 @@ install_wheel() {
     environment "$1" "${wheels[0]}[$3]" "${@:4}"
 }
 
+# Puts redis-server on the PATH, or says how to. The tests start their own.
+redis_server() {
+    command -v redis-server >/dev/null && return
+    if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
+        echo "--scale needs redis-server on the PATH: sudo apt-get install redis-server, or brew install redis" >&2
+        exit 1
+    fi
+    echo "== installing redis-server" >&2
+    local install=(env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends redis-server)
+    "${install[@]}" >/dev/null || { apt-get update -qq && "${install[@]}" >/dev/null; }
+}
+
 # Unpacks the released wheels whose readers the tests load. Installing them would bring in their GPU stacks.
 trainer_sources() {
     export STREAMPACK_TRAINER_SOURCES=$PWD/.venvs/trainer-sources
