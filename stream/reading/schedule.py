@@ -114,6 +114,8 @@ def resumed(listed: list[Input], new: list[Input], settings: Settings, past: Pas
             log.warning("%s is no longer named, so it is withdrawn; nothing of it was packed", printable(was.name))
             starts.append(replace(was, done=True, gone=True))
         else:
+            if was.line and was.name == past.repaired:
+                advice = f"; it is committed up to line {was.line}, so repair the rest, or use --on-error skip"
             raise ResumeError(f"the input changed: {was.name} is no longer part of it{advice}")
     left = {each.label for rest in waiting.values() for each in rest}
     share, division = share_of(new, *settings.share, by_record=not new)

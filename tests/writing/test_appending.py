@@ -315,7 +315,7 @@ def test_a_file_that_fails_halfway_is_repaired_or_skipped_and_not_withdrawn(reme
     edit("in/b.jsonl", b'"b9.', b"'b9.")
     with pytest.raises(DataError, match=r"in/b\.jsonl"):
         append()
-    with pytest.raises(ResumeError, match=r"in/b\.jsonl is no longer part of it"):
+    with pytest.raises(ResumeError, match=r"in/b\.jsonl is no longer part of it; it is committed up to line"):
         append("in/a.jsonl")
     if remedy == "repair":
         edit("in/b.jsonl", b"'b9.", b' "b9.')
