@@ -21,7 +21,7 @@ class InputPosition(msgspec.Struct, frozen=True):
     # This shard takes the records whose number, modulo `stride`, is one of `residues`.
     stride: int = 1
     residues: tuple[int, ...] = (0,)
-    # These tell an input that is met again: under another name when following, or as a replayed stream.
+    # These tell an input that is met again under another name. Only a followed file has an inode and a birth.
     inode: int | None = None
     first_crc: int | None = None
     birth: int | None = None

@@ -16,7 +16,6 @@ was both renamed and changed is unclear too.
 """
 
 import os
-import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -30,9 +29,8 @@ from stream.model.positions import InputPosition
 from stream.reading.probing import Moved, Probe
 from stream.reading.schedule import start_of
 from stream.storage.birth import birth_of
-from stream.storage.inputs import Input
+from stream.storage.inputs import Input, uncompressed_name
 
-_COMPRESSED = re.compile(r"\.(zstd?|gz|bz2|xz)$", re.IGNORECASE)
 # How long a copy may stand unchanged beside its original, which a compressor removes only once the copy is whole.
 _BESIDE_SECONDS = 2.0
 
@@ -163,7 +161,7 @@ class Roster:
         if has_mark:
             return True
         holds_all = self._begins_with(each, now, was)
-        if holds_all and (is_packed_anew or is_untouched or was.first_crc is None):
+        if holds_all and (is_packed_anew or is_untouched or was.inode is None):
             return True
         if holds_all or was.name == now.name:
             advice = "if it is new, move it out of the feed, run again, and bring it back under another name"
@@ -202,7 +200,7 @@ def _looks(file: Input | InputPosition) -> Hashable:
 
 
 def _is_compressed(file: InputPosition) -> bool:
-    return _COMPRESSED.search(file.name) is not None
+    return uncompressed_name(file.name) != file.name
 
 
 def _marks(file: InputPosition) -> list[Hashable]:
@@ -212,7 +210,7 @@ def _marks(file: InputPosition) -> list[Hashable]:
 
 def _lasting_traits(file: InputPosition) -> list[Hashable]:
     """What makes a newcomer worth comparing with this file, however long ago that left."""
-    stem = [] if file.first_crc is None else [(_COMPRESSED.sub("", file.name), file.first_crc)]
+    stem = [] if file.first_crc is None else [(uncompressed_name(file.name), file.first_crc)]
     return [("inode", file.inode, file.first_crc) if file.birth is None else (file.inode, file.birth), *stem]
 
 
@@ -220,7 +218,7 @@ def _passing_traits(file: InputPosition, *, flipped: bool) -> list[Hashable]:
     """The same for a file that left as the newcomer came. A newcomer's are `flipped`, to find the other compression."""
     first = file.first_crc
     traits: list[Hashable] = [("time", file.size, file.stamp)]
-    if first is None or flipped:  # A run that was not following kept no first record.
+    if file.inode is None or flipped:  # A run that was not following kept no inode.
         traits.append(("path", os.path.realpath(file.name)))
     if first is not None:
         traits += [("name", os.path.basename(file.name), first), ("form", _is_compressed(file) != flipped, first)]

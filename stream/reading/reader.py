@@ -8,7 +8,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from stream.errors import ResumeError
+from stream.errors import ResumeError, printable
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
 from stream.reading.following import Feed
@@ -53,6 +53,8 @@ class Reader:
         self._listing = listing
         self._look = look
         self._checksums = checksums
+        earlier = (was for was in schedule.starts if was.append < schedule.appends and was.line)
+        self._earlier_firsts = {was.first_crc: was.name for was in earlier if was.first_crc is not None}
         sizes = [each.size for each in schedule.unread.values() if each.size is not None]
         is_measurable = len(sizes) == len(schedule.unread) and not schedule.growing
         finished = (start for index, start in enumerate(schedule.starts) if index not in schedule.unread)
@@ -112,7 +114,7 @@ class Reader:
         start, sealed = schedule.starts[index], index in schedule.sealed
         if each.name == QUEUE and callable(each.items):
             yield from queue_batches(index, start, each.items, self._source, sealed=sealed)
-        elif each.is_stream and not start.line and (earlier := schedule.streams_before(index)):
+        elif each.is_stream and not start.line and (earlier := schedule.inputs_before(index)):
             yield from self._append_stream(index, each, earlier)
         else:
             tracker = Tracker(index, replace(start, stamp=each.stamp), checksums=self._checksums, sealed=sealed)
@@ -126,6 +128,9 @@ class Reader:
                     raise
                 cause = f"the input changed: {start.name} no longer holds the records that were packed"
                 raise ResumeError(f"{cause}; --append adds another stream to a finished folder") from None
+            if start.append and (twin := self._earlier_firsts.get(tracker.position.first_crc or -1)) and not sealed:
+                warning = f"{start.name} begins with the same record as {twin}; what they share is packed twice"
+                log.warning("%s", printable(warning))
 
     def _append_stream(self, index: int, each: Input, earlier: list[InputPosition]) -> Batches:
         """A stream that begins as an earlier one did is that one again, and adds nothing."""

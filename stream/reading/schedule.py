@@ -35,10 +35,11 @@ class Schedule:
     # All was finished before, and the run has nothing to add.
     is_finished: bool = False
 
-    def streams_before(self, index: int) -> list[InputPosition]:
-        """The streams that earlier runs read, if the one at `index` is being appended.
+    def inputs_before(self, index: int) -> list[InputPosition]:
+        """What earlier runs read, if the stream at `index` is being appended.
 
-        A pipe's name may differ from run to run. The first release kept no first record, so there the name must do.
+        A file may come again through a pipe, whose name may differ from run to run. The first release kept no
+        first record, so there the name must do.
         """
         own = self.starts[index]
         earlier = (was for was in self.starts[:index] if was.line and was.append < own.append and was.name != QUEUE)

@@ -110,7 +110,7 @@ class Tracker:
         return numbers[packed:], records[packed:]
 
     def _see_first(self, first: list[Raw]) -> None:
-        if self._checksums and self.position.size is None:
+        if self._checksums:
             self.position = replace(self.position, first_crc=checksum(first))
 
     def _changed(self) -> StreamError:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -14,13 +13,11 @@ from stream.reading.frames import FrameSource
 from stream.reading.shards import share_of
 from stream.reading.tracking import Tracker
 from stream.settings import Settings
-from stream.storage.inputs import Input
+from stream.storage.inputs import Input, uncompressed_name
 from stream.stored.manifest import Manifest, is_complete
 from stream.stored.state import Ledger
 
 log = logging.getLogger("stream")
-
-_COMPRESSED = re.compile(r"\.(zstd?|gz|bz2|xz)$", re.IGNORECASE)
 
 
 def new_inputs(
@@ -99,7 +96,7 @@ def _traits(file: Input | InputPosition) -> list[Hashable]:
     """What makes two files worth comparing by their records."""
     if file.size is None:
         return []
-    stem = _COMPRESSED.sub("", os.path.realpath(file.name))
+    stem = uncompressed_name(os.path.realpath(file.name))
     return [stem, (file.size, file.stamp), (os.path.basename(file.name), file.size)]
 
 

@@ -86,6 +86,8 @@ class Run(Context):
             None if is_finished else buffers,
             sources=wants_sources or plan.settings.sources or "pack" in (plan.settings.after or {}),
         )
+        # A folder's first commit holds no record, so that an input which then fails can still be withdrawn.
+        self._start = self.packer.snapshot() if resumable and (saved is None or is_complete(saved)) else None
         self._facts: TokenizerFacts | None = None
         loading = host.tokenizer or begin_loading(plan.settings)
         self._loading = Job("load", lambda: self._checked(loading.result()))
@@ -121,13 +123,19 @@ class Run(Context):
 
     def state(self) -> RunState:
         """A snapshot to resume from, once the packer has begun."""
-        return self._snapshot(forget=False)[0]
+        return self._state(*self.packer.snapshot())[0]
+
+    def take_start(self) -> tuple[RunState, list[int]]:
+        assert self._start
+        start, self._start = self._start, None
+        return self._state(*start)
 
     def take_changes(self) -> tuple[RunState, list[int]]:
-        return self._snapshot(forget=True)
+        return self._state(*self.packer.snapshot(forget=True))
 
-    def _snapshot(self, *, forget: bool) -> tuple[RunState, list[int]]:
-        layout, stats, positions, buffers = self.packer.snapshot(forget=forget)
+    def _state(
+        self, layout: RowLayout, stats: Stats, positions: dict[int, InputPosition], buffers: Buffers
+    ) -> tuple[RunState, list[int]]:
         indices = sorted(positions)
         ledger = self._ledger(layout, stats, [positions[index] for index in indices])
         return RunState(ledger=ledger, buffers=buffers), indices

@@ -16,6 +16,7 @@ ITERABLE = "<iterable>"
 QUEUE = "<queue>"
 UNDER_WAY = r"\.(tmp|temp|part|partial|incomplete|inprogress|crdownload|_COPYING_)$"
 
+_COMPRESSED = re.compile(r"\.(zstd?|gz|bz2|xz)$", re.IGNORECASE)
 _DATA_NAME = re.compile(r"\.(jsonl?|ndjson|jsonlines|parquet|pq|zstd?|gz|bz2|xz)$", re.IGNORECASE)
 _NOT_DATA_NAME = re.compile(rf"^\.|^dataset_infos?\.json$|\.md$|{UNDER_WAY}", re.IGNORECASE)
 _DATA_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"|\x28\xb5\x2f\xfd|\x1f\x8b|BZh|\xfd7zXZ|PAR1')
@@ -55,3 +56,7 @@ def is_data(name: str, read_start: Any, *, quiet: bool = False) -> bool:
     if not quiet and not base.startswith((".", "_")):
         log.warning("%s: not a data file, so not read", printable(name))
     return False
+
+
+def uncompressed_name(name: str) -> str:
+    return _COMPRESSED.sub("", name)

@@ -33,6 +33,9 @@ class Resumable(Protocol):
     def moved(self) -> dict[int, InputPosition]:
         """The positions that have not been committed, by their index."""
 
+    def take_start(self) -> tuple[RunState, list[int]]:
+        """The same as `take_changes`, but from before the first record, and with all inputs."""
+
     def take_changes(self) -> tuple[RunState, list[int]]:
         """All that has been read and not yet delivered. Of the inputs it has those that moved, whose indices follow."""
 
@@ -70,7 +73,7 @@ class PartWriter:
         with self._writing():
             self._committer.tidy(folder.scratch)
             if last is None or (last.manifest.complete and not self._is_finished):
-                self._commit()
+                self._commit(is_first=True)
             elif not last.manifest.complete:
                 log.info("resuming after %s records and %d parts", f"{last.manifest.stats.records_read:,}", self._count)
                 if last.unfinished is not None:
@@ -166,8 +169,10 @@ class PartWriter:
         self._count += 1
         self._writer = self._next_writer()
 
-    def _commit(self, unfinished: Part | None = None, *, complete: bool = False, is_last: bool = False) -> None:
-        state, moved = self._run.take_changes()
+    def _commit(
+        self, unfinished: Part | None = None, *, is_first: bool = False, complete: bool = False, is_last: bool = False
+    ) -> None:
+        state, moved = self._run.take_start() if is_first else self._run.take_changes()
         parts, self._staged = self._staged, []
         manifest = Manifest(**msgspec.structs.asdict(state.ledger), complete=complete, parts=parts)
         buffers = None

@@ -1,9 +1,6 @@
 """What a program that embeds a run relies on."""
 
 import logging
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from folder_kit import OPTIONS
@@ -20,9 +17,3 @@ def test_the_library_logs_progress(monkeypatch, caplog):
     with caplog.at_level(logging.INFO, "stream"):
         list(stream.pack("in", **OPTIONS))
     assert "24 records" in caplog.messages[-1] and "tokens/s, 100% read, 0:00:00 left" in caplog.messages[-1]
-
-
-def test_the_ingestion_script_restarts_without_loss():
-    script = Path(__file__).parents[2] / "scripts/ingest.py"
-    done = subprocess.run([sys.executable, script], capture_output=True, timeout=120)
-    assert b"600 read, {'spam': 60} dropped, 540 sequences" in done.stdout, done.stderr

@@ -293,6 +293,22 @@ def test_a_file_that_fails_at_once_can_be_withdrawn_and_offered_again(content, f
     assert packed() == texts("ab")
 
 
+def test_a_file_that_fails_before_a_part_is_full_can_be_withdrawn():
+    pack(write("a"))
+    Path("in/b.jsonl").write_bytes(jsonl(records("b")[:3]) + b"{\n")
+    with pytest.raises(DataError, match="line 4"):
+        append()
+    append("in/a.jsonl")
+    assert packed() == texts("a")
+
+
+def test_an_appended_file_that_begins_as_an_earlier_one_gets_a_warning(caplog):
+    pack(write("a"))
+    Path("in/b.jsonl").write_bytes(jsonl(records("a") + records("b")))
+    append()
+    assert "in/b.jsonl begins with the same record as in/a.jsonl" in caplog.text
+
+
 def test_a_failed_append_can_be_withdrawn_with_the_files_that_it_never_reached(caplog):
     pack(write("a"))
     Path("in/b.jsonl").write_bytes(b"{\n")
