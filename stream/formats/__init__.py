@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Format(NamedTuple):
     # Matches the end of a file's name.
     named: str
-    # The suffixes of one part's files. A format is read through its first.
+    # The suffixes of one part's files. A format is read through its first, which its writer only appends to.
     part_suffixes: tuple[str, ...]
     # 1 for trainers that shift each sequence themselves, so that n tokens take n - 1 slots.
     shift: int = 0

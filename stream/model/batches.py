@@ -1,6 +1,5 @@
 """The unit that stages hand on: consecutive records of one input, with those that were left out."""
 
-import copy
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -114,8 +113,8 @@ class Batch(Generic[Record]):
 
     def changed(self, **changes: Any) -> "Batch[Record]":
         """Like `dataclasses.replace`, but columns stay columns."""
-        batch = copy.copy(self)
-        vars(batch).update(changes)
+        batch = object.__new__(type(self))
+        vars(batch).update(vars(self), **changes)
         return batch
 
     def settle(self, results: list[Other | BadRecord], settings: Settings) -> Iterator["Batch[Other]"]:

@@ -1,10 +1,11 @@
 """A folder's large files, and their checksums."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from stream.errors import DataError, io_errors
 from stream.formats import read_file
@@ -16,9 +17,34 @@ if TYPE_CHECKING:
     from stream.model.bins import Bin
 
 
-def described(path: Path) -> StoredFile:
-    with path.open("rb") as file:
-        return StoredFile(path.name, path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+_STEP_BYTES = 2 << 20
+
+
+class Digest:
+    """The checksum of a file that is only appended to. Taken while it is written, it keeps a commit short."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        self._size = 0
+
+    def catch_up(self, path: Path) -> None:
+        if (start := self._size) + _STEP_BYTES <= path.stat().st_size:
+            with path.open("rb", 0) as file:
+                self._read(file)
+                if hasattr(os, "posix_fadvise"):  # This starts writing to the disk, so little is left for the sync.
+                    os.posix_fadvise(file.fileno(), start, self._size - start, os.POSIX_FADV_DONTNEED)
+
+    def describe(self, path: Path) -> StoredFile:
+        """The finished file."""
+        with path.open("rb", 0) as file:
+            self._read(file)
+        return StoredFile(path.name, self._size, self._hash.hexdigest())
+
+    def _read(self, file: IO[bytes]) -> None:
+        file.seek(self._size)
+        while data := file.read(_STEP_BYTES):
+            self._hash.update(data)
+            self._size += len(data)
 
 
 @contextmanager
@@ -28,7 +54,7 @@ def checked_files(store: Store, location: str, files: list[StoredFile], folder: 
     with io_errors(f"{location}/{names[0]}", "read it"), store.fetched(names) as paths:
         for name, path, stored in zip(names, paths, files, strict=True):
             with io_errors(f"{location}/{name}", "read it"):
-                if described(path).sha256 != stored.sha256:
+                if Digest().describe(path).sha256 != stored.sha256:
                     raise DataError("its checksum is not the one recorded", f"{location}/{name}")
         yield paths
 

@@ -13,7 +13,7 @@ from stream.stored.buffers import read_buffers, write_buffers
 from stream.stored.codec import damaged, decode_checkpoint, encode_checkpoint, encode_manifest
 from stream.stored.journal import digest_of, read_history
 from stream.stored.manifest import Checkpoint, Manifest, Names, Part, StoredFile
-from stream.stored.parts import checked_files, described
+from stream.stored.parts import Digest, checked_files
 from stream.stored.state import Buffers
 from stream.threads import Pacer
 from stream.writing.counting import CountingWriter
@@ -94,8 +94,9 @@ class Committer:
         for name in store.sizes(names.private).keys() - kept:
             store.remove(f"{names.private}/{name}")
 
-    def stage(self, writer: CountingWriter, *, private: bool = False) -> Part:
-        files = list(map(described, writer.files))
+    def stage(self, writer: CountingWriter, digest: Digest, *, private: bool = False) -> Part:
+        """`digest` is that of the first file."""
+        files = [digest.describe(writer.files[0]), *(Digest().describe(path) for path in writer.files[1:])]
         for path in writer.files:
             self._store.stage(path, f"{self._names.private}/{path.name}" if private else path.name)
         return Part(files=files, **msgspec.structs.asdict(writer.counts))

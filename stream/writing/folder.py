@@ -13,7 +13,7 @@ from stream.model.layout import RowLayout
 from stream.model.positions import InputPosition
 from stream.settings import Settings
 from stream.stored.manifest import Checkpoint, Manifest, Part
-from stream.stored.parts import read_part
+from stream.stored.parts import Digest, read_part
 from stream.stored.state import PART_TOKENS, Ledger, RunState
 from stream.writing.claim import ClaimedFolder
 from stream.writing.counting import CountingWriter
@@ -57,7 +57,7 @@ class PartWriter:
         self._committer = folder.committer
         self._count = len(folder.committer.last.manifest.parts) if folder.committer.last else 0
         self._staged: list[Part] = []
-        self._writer = self._next_writer()
+        self._writer, self._digest = self._next_writer(), Digest()
         self._layout: RowLayout | None = None
 
     @property
@@ -87,6 +87,7 @@ class PartWriter:
                 room = self._room(left)
                 head, left = left.split(len(left) if room is None else room)
                 self._writer.write(head, bins.layout)
+                self._digest.catch_up(self._writer.files[0])
                 self._run.delivered(len(head))
                 if room is not None:
                     self._stage_part()
@@ -120,7 +121,7 @@ class PartWriter:
                 writer.finish(self._layout)
                 names = zip(writer.files, FORMATS[self._format].part_suffixes, strict=True)
                 writer.files = [file.replace(file.with_name(stem + suffix)) for file, suffix in names]
-                unfinished = self._committer.stage(writer, private=True)
+                unfinished = self._committer.stage(writer, self._digest, private=True)
             self._commit(unfinished, is_last=True)
 
     def record_failed_input(self, error: DataError) -> None:
@@ -165,9 +166,9 @@ class PartWriter:
     def _stage_part(self) -> None:
         assert self._layout
         self._writer.finish(self._layout)
-        self._staged.append(self._committer.stage(self._writer))
+        self._staged.append(self._committer.stage(self._writer, self._digest))
         self._count += 1
-        self._writer = self._next_writer()
+        self._writer, self._digest = self._next_writer(), Digest()
 
     def _commit(
         self, unfinished: Part | None = None, *, is_first: bool = False, complete: bool = False, is_last: bool = False

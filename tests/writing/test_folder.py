@@ -17,6 +17,7 @@ import stream
 from stream.dataset.folder import Folder
 from stream.dataset.verify import find_faults
 from stream.errors import Stopped
+from stream.stored import parts
 from stream.tokenizer.tokenizer import Tokenizer
 from stream.writing import commit
 
@@ -39,7 +40,8 @@ def part_stamps():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_stopping_after_every_batch_changes_no_byte(format):
+def test_stopping_after_every_batch_changes_no_byte(format, monkeypatch):
+    monkeypatch.setattr(parts, "_STEP_BYTES", 50)
     options = {"format": format} | ({} if format == "megatron" else {"align": 2, "sources": True})
     stats = pack("whole", **options)
     expected, stops = contents("whole"), 0
