@@ -9,6 +9,7 @@ was both renamed and changed is unclear too.
     an earlier file, under any name                                that file
     another file under the name of one that was there just now     that file; reading it stops the run if it is not
     an earlier file's records, compressed or decompressed          that file, once the original has gone
+    an earlier file's records, under a backup's name for it        the same
     an earlier file's records, with its size and time              that file, moved by copying
     an earlier file's first record, under the name that it had     unclear, so the run stops
     an earlier file's records, and its base name as it leaves      unclear, so the run stops
@@ -16,6 +17,7 @@ was both renamed and changed is unclear too.
 """
 
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -33,6 +35,8 @@ from stream.storage.inputs import Input, uncompressed_name
 
 # How long a copy may stand unchanged beside its original, which a compressor removes only once the copy is whole.
 _BESIDE_SECONDS = 2.0
+# What logrotate, rsync and editors add to a file's name.
+_BACKUP_SUFFIX = re.compile(r"([.-]\d+|\.bak|~)+$")
 
 
 @dataclass(slots=True, eq=False)
@@ -113,8 +117,12 @@ class Roster:
             elif found in self.missed or (found.position.inode, found.position.birth) == (now.inode, None):
                 yield self._place(found, now), changed[name]
         missing = [file for file in missing if file.index not in self._present]
-        yield from ((file, None) for file in missing if file in self.missed)
-        self.missed = {file: file.position.name in changed for file in missing if file not in self.missed}
+        # A newcomer that moved on before it could be looked into may be any of them.
+        gone = {file: None for file in missing if file in self.missed and not self.has_stale_listing}
+        yield from gone.items()
+        self.missed = {
+            file: self.missed.get(file, file.position.name in changed) for file in missing if file not in gone
+        }
         for file in self.missed:
             self._present[file.index], file.is_current = file, False
 
@@ -132,8 +140,10 @@ class Roster:
                 self._by_trait.get(trait) for trait in _lasting_traits(now) + _lasting_traits(replace(now, birth=None))
             ]
             kin += [file for trait in _passing_traits(now, flipped=True) for file in missing.get(trait, ())]
-            earlier = (file for file in dict.fromkeys(kin) if file and self._is_same(file, each, now, since))
-            file = next(earlier, None)
+            originals = filter(None, map(self._by_trait.get, _copied_traits(now, flipped=True)))
+            kin += [file for file in originals if _is_telling(file.position) and not file.position.gone]
+            ranked = sorted(filter(None, dict.fromkeys(kin)), key=lambda file: not _is_telling(file.position))
+            file = next((file for file in ranked if self._is_same(file, each, now, since)), None)
         except Moved:
             self.has_stale_listing = True
             return None
@@ -150,23 +160,31 @@ class Roster:
         was = file.position
         has_mark, is_packed_anew = _marks(was)[0] in _marks(now), _is_compressed(was) != _is_compressed(now)
         is_untouched = (was.size, was.stamp) == (now.size, now.stamp)
+        is_backup = _family(was) == _family(now) and _is_telling(was) and not was.gone
         if file.index in self._present:
-            if not (has_mark or is_packed_anew):
-                return False
-            if not self._has_ended and time.monotonic() < since + _BESIDE_SECONDS:
-                raise _TooEarly
-            if self._begins_with(each, now, was):
-                raise FeedError(f"this seems to be {was.name} again, which is being read; remove one of them", now.name)
+            if has_mark or is_packed_anew or is_backup:
+                self._refuse_copy(was, each, now, since)
             return False
         if has_mark:
             return True
         holds_all = self._begins_with(each, now, was)
-        if holds_all and (is_packed_anew or is_untouched or was.inode is None):
+        if holds_all and (is_packed_anew or is_backup or is_untouched or was.inode is None):
             return True
         if holds_all or was.name == now.name:
             advice = "if it is new, move it out of the feed, run again, and bring it back under another name"
+            if was.name != now.name and not was.gone:
+                advice = f"if so, give it its old name; {advice}"
             raise FeedError(f"this may be {was.name} again, which has been read; {advice}", now.name)
         return False
+
+    def _refuse_copy(self, was: InputPosition, each: Input, now: InputPosition, since: float) -> None:
+        # A log that only shares its header must not wait, since it may never stand still.
+        if self._probe.opens_unlike(each.name, now, was) and not self._probe.begins_with(each.name, now, was):
+            return
+        if not self._has_ended and time.monotonic() < since + _BESIDE_SECONDS:
+            raise _TooEarly
+        if self._begins_with(each, now, was):
+            raise FeedError(f"this seems to be {was.name} again, which is being read; remove one of them", now.name)
 
     def _begins_with(self, each: Input, now: InputPosition, packed: InputPosition) -> bool:
         verdict = self._probe.begins_with(each.name, now, packed)
@@ -181,7 +199,8 @@ class Roster:
         return file
 
     def _remember(self, file: Known) -> None:
-        self._by_trait.update(dict.fromkeys(_lasting_traits(file.position), file))
+        traits = _lasting_traits(file.position) + _copied_traits(file.position, flipped=False)
+        self._by_trait.update(dict.fromkeys(traits, file))
 
 
 def as_seen(was: InputPosition, now: InputPosition) -> InputPosition:
@@ -203,6 +222,16 @@ def _is_compressed(file: InputPosition) -> bool:
     return uncompressed_name(file.name) != file.name
 
 
+def _family(file: InputPosition) -> str:
+    """The name that a file shares with its backups."""
+    return _BACKUP_SUFFIX.sub("", uncompressed_name(file.name))
+
+
+def _is_telling(file: InputPosition) -> bool:
+    """One record alone may be a header that all files begin with."""
+    return file.line > 1
+
+
 def _marks(file: InputPosition) -> list[Hashable]:
     """What no other file has, the best first. With no time of creation, only an unchanged file is surely itself."""
     return [(file.inode, file.birth), _looks(file)][file.birth is None :]
@@ -214,6 +243,12 @@ def _lasting_traits(file: InputPosition) -> list[Hashable]:
     return [("inode", file.inode, file.first_crc) if file.birth is None else (file.inode, file.birth), *stem]
 
 
+def _copied_traits(file: InputPosition, *, flipped: bool) -> list[Hashable]:
+    """The same for a file that is still there, and of which the newcomer may be a copy."""
+    first = file.first_crc
+    return [] if first is None else [("family", _family(file), first), ("form", _is_compressed(file) != flipped, first)]
+
+
 def _passing_traits(file: InputPosition, *, flipped: bool) -> list[Hashable]:
     """The same for a file that left as the newcomer came. A newcomer's are `flipped`, to find the other compression."""
     first = file.first_crc
@@ -222,4 +257,6 @@ def _passing_traits(file: InputPosition, *, flipped: bool) -> list[Hashable]:
         traits.append(("path", os.path.realpath(file.name)))
     if first is not None:
         traits += [("name", os.path.basename(file.name), first), ("form", _is_compressed(file) != flipped, first)]
+        if flipped or _is_telling(file):
+            traits.append(("family", _family(file), first))
     return traits

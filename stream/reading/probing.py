@@ -4,16 +4,20 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import islice
 from typing import IO
 
 from stream.errors import ResumeError, io_errors
 from stream.model.positions import InputPosition
 from stream.reading.frames import FrameSource
+from stream.reading.framing import Raw
 from stream.reading.tail import Tail
 from stream.reading.tracking import Tracker, checksum
 from stream.storage.birth import birth_of
 
 _FIRST_LOOK_BYTES = 8192
+# Files that share a header differ within so many records.
+_OPENING_RECORDS = 16
 
 
 class Moved(Exception):
@@ -37,14 +41,24 @@ class Probe:
         self._source = copy.copy(source)  # What is read here is not progress.
 
     def first_crc(self, path: str, now: InputPosition) -> int | None:
-        tail, end, size = Tail(path, self._source), 0, now.size or 0
+        first = self._opening(path, now, 1)
+        return checksum(first) if first else None
+
+    def opens_unlike(self, path: str, now: InputPosition, other: InputPosition) -> bool | None:
+        """Whether the file is surely no copy of what the `other` holds now, however much of it is yet to be written."""
+        own, others = self._opening(path, now, _OPENING_RECORDS), []
+        with suppress(Moved):
+            others = self._opening(other.name, other, len(own))
+        return checksum(own[: len(others)]) != checksum(others) or None
+
+    def _opening(self, path: str, now: InputPosition, count: int) -> list[Raw]:
+        tail, end, size, records = Tail(path, self._source), 0, now.size or 0, list[Raw]()
         with _opened(path, now) as file:
-            while end < size:
+            while end < size and len(records) < count:
                 end = min(size, max(4 * end, _FIRST_LOOK_BYTES))
                 with closing(tail.frames(file, end)) as stream:
-                    if first := next((frames.records[:1] for frames in stream if frames.records), None):
-                        return checksum(first)
-        return None
+                    records += islice((record for frames in stream for record in frames.records), count - len(records))
+        return records
 
     def begins_with(self, path: str, now: InputPosition, packed: InputPosition) -> bool | None:
         tail, tracker = Tail(path, self._source), Tracker(0, packed)

@@ -40,7 +40,7 @@ class Sightings:
             if index == len(positions):
                 positions.append(replace(seen, line=0, crc=0, done=False))
             was = positions[index]
-            if seen.size is None or seen.line < was.line or seen.size < (was.size or 0):  # From before the commit.
+            if seen.size is None or (seen.line, seen.size) < (was.line, was.size or 0):  # From before the commit.
                 continue
             if seen.line > was.line or was.behind or (seen.behind and seen.size != was.size):
                 positions[index] = replace(seen, line=was.line, crc=was.crc, done=False, behind=True, gone=False)

@@ -16,7 +16,7 @@ from folder_kit import flags, pack
 from support import run, sequences, started, wait_until
 
 import stream
-from stream.reading import following, identity
+from stream.reading import following, identity, probing
 from stream.reading.framing import Frames
 from stream.storage.birth import birth_of
 
@@ -99,6 +99,7 @@ def move_by_copying():
         (rotate, [4, 5]),
         (rotate_and_compress, [4, 5]),
         (move_by_copying, []),
+        (lambda: (shutil.copy("feed/a.jsonl", "feed/a.jsonl.1"), os.remove("feed/a.jsonl")), []),
         (lambda: compress("a.jsonl", "a.jsonl.gz"), []),
         (lambda: os.utime("feed/a.jsonl", (1, 1)), []),
         (lambda: replace("a.jsonl", lines(1, 2, 3, 4)), [4]),
@@ -167,7 +168,13 @@ def test_a_name_may_be_used_again_unless_the_file_begins_as_the_old_one(first):
 
 
 @pytest.mark.parametrize(
-    "copy", [lambda: os.link("feed/a.jsonl", "feed/b.jsonl"), lambda: write("a.jsonl.gz", gzip.compress(lines(1, 2)))]
+    "copy",
+    [
+        lambda: os.link("feed/a.jsonl", "feed/b.jsonl"),
+        lambda: write("a.jsonl.gz", gzip.compress(lines(1, 2))),
+        lambda: write("old/b.jsonl.gz", gzip.compress(lines(1, 2))),
+        lambda: write("a.jsonl.bak", lines(1, 2)),
+    ],
 )
 def test_a_copy_that_stays_beside_its_original_stops_the_run(copy, monkeypatch):
     monkeypatch.setattr(identity, "_BESIDE_SECONDS", 0.1)
@@ -193,6 +200,95 @@ def test_a_file_that_was_deleted_before_its_commit_is_missed_after_a_kill():
         with pytest.raises(stream.DataError, match=r"a\.jsonl: line 1: .*deleted before.*on_error='skip'"):
             finish()
     assert (finish(on_error="skip").records_dropped, packed()) == ({"file-gone": 1}, [3])
+
+
+def test_a_file_that_shrank_by_compression_is_missed_too():
+    write("a.jsonl", lines(1, 2, 3))
+    with Follower() as follower:
+        follower.reaches(3)
+    write("a.jsonl", lines(4), "ab")
+    compress("a.jsonl", "a.jsonl.gz")
+    with Follower() as follower:
+        note = Path("out/.streampack/run/sightings.json")
+        follower.until(lambda: note.exists() and '"line":4' in note.read_text())
+        follower.kill()
+    os.remove("feed/a.jsonl.gz")
+    with pytest.raises(stream.DataError, match=r"line 4: .*deleted before"):
+        finish()
+
+
+def test_the_copy_of_a_file_that_was_then_truncated_is_not_packed_again():
+    write("a.jsonl", lines(1, 2))
+    with Follower() as follower:
+        follower.reaches(2)
+        write("a.jsonl.1", lines(1, 2, 3))
+        write("a.jsonl", lines(4))
+        with pytest.raises(stream.DataError, match="cut short"):
+            follower.until(lambda: False)
+    shutil.copy("feed/a.jsonl", "feed/b.jsonl")
+    os.remove("feed/a.jsonl")
+    finish()
+    assert packed() == [1, 2, 3, 4]
+
+
+def test_a_file_that_is_replaced_with_a_backup_is_not_packed_again():
+    write("a.jsonl", lines(1, 2))
+    with Follower() as follower:
+        follower.reaches(2)
+    os.rename("feed/a.jsonl", "feed/a.jsonl~")
+    write("a.jsonl", lines(1, 2, 3))
+    with pytest.raises(stream.DataError, match="remove one"):
+        finish()
+    os.remove("feed/a.jsonl~")
+    finish()
+    assert packed() == [1, 2, 3]
+
+
+def test_a_log_of_only_a_header_is_not_taken_for_a_later_one():
+    write("a.jsonl", lines(1))
+    write("b.jsonl", lines(1, 2, 3))
+    with Follower() as follower:
+        follower.reaches(4)
+    compress("a.jsonl", "log.3.gz")
+    compress("b.jsonl", "log.2.gz")
+    finish()
+    assert packed() == [1, 1, 2, 3]
+
+
+def test_a_log_of_only_a_header_may_leave_as_a_new_one_comes():
+    write("a.jsonl.7", lines(1))
+    with Follower() as follower:
+        follower.reaches(1)
+    os.remove("feed/a.jsonl.7")
+    write("a.jsonl", lines(1, 2))
+    finish()
+    assert packed() == [1, 1, 2]
+
+
+def test_a_file_that_keeps_moving_is_not_taken_for_deleted(monkeypatch):
+    write("a.jsonl", lines(1, 2))
+    with Follower() as follower:
+        follower.reaches(2)
+    compress("a.jsonl", "0.gz")
+    moves, first_crc = iter(range(3)), probing.Probe.first_crc
+
+    def after_a_move(*arguments):
+        if (move := next(moves, None)) is not None:
+            os.rename(f"feed/{move}.gz", f"feed/{move + 1}.gz")
+        return first_crc(*arguments)
+
+    monkeypatch.setattr(probing.Probe, "first_crc", after_a_move)
+    finish()
+    assert packed() == [1, 2]
+
+
+def test_a_log_that_shares_its_header_with_a_compressed_one_does_not_wait(monkeypatch):
+    monkeypatch.setattr(identity, "_BESIDE_SECONDS", 3600)
+    write("a.jsonl.gz", gzip.compress(lines(1, 2, 3)))
+    with Follower() as follower:
+        follower.reaches(3)
+        write("a.jsonl", lines(1, 4, 5)[:-9])
+        follower.reaches(5)
 
 
 def test_a_failure_keeps_the_records_of_files_that_are_deleted():
