@@ -84,7 +84,7 @@ class Reader:
         }
         count, sealed = len(schedule.starts), schedule.is_finished
         feed = Feed(files, count, self._source, self._look, has_ended=has_ended, sealed=sealed)
-        listings, is_first = Pacer(_LISTING_SHARE, TICK), True
+        listings, polls, is_first = Pacer(_LISTING_SHARE, TICK), Pacer(0.5), True
         if not (schedule.listed or has_ended):
             log.info("no input file exists yet; waiting for one")
         try:
@@ -97,8 +97,10 @@ class Reader:
                 is_first, is_idle = False, not feed.has_work
                 if feed.has_work:
                     yield from feed.turn()
-                for pipe in list(pipes):
-                    if (batch := next(pipe, None)) is None:
+                for pipe in list(pipes) if is_idle or polls.is_due else ():
+                    with polls.timed():  # An idle pipe makes its reader wait.
+                        batch = next(pipe, None)
+                    if batch is None:
                         pipes.remove(pipe)
                     else:
                         yield batch

@@ -100,6 +100,10 @@ def _going_on(listed: list[Input], settings: Settings, saved: Ledger, siblings: 
         raise ResumeError(f"the settings changed: {'; '.join(changes)}; go on with the old ones, or start anew")
     if saved.followed or settings.follow:
         inputs = recalled(saved.inputs, listed, frame_source(settings))
+        # A file that failed on its first record may be repaired there.
+        inputs = [
+            replace(was, first_crc=None) if was.name == saved.failed_in and not was.line else was for was in inputs
+        ]
         if not saved.followed:
             inputs = [replace(each, behind=bool(each.size) and not each.done) for each in inputs]
         return following(listed, settings, inputs, saved.plan, sealed=has_finished and not settings.append)

@@ -36,6 +36,9 @@ def refuse_overwriting(inputs: list[str], outputs: Iterable[PathLike]) -> None:
         for name in inputs:
             if name == STDIN or os.path.exists(name):
                 with io_errors(name, "read it"):
-                    status = os.fstat(0) if name == STDIN else os.stat(name)
+                    try:
+                        status = os.fstat(0) if name == STDIN else os.stat(name)
+                    except FileNotFoundError:  # A followed file may leave at any time.
+                        continue
                 if os.path.samestat(status, target) or (name != STDIN and os.path.realpath(name).startswith(inside)):
                     raise DataError(f"this input would be overwritten by the output {output}; choose another", name)
