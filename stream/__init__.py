@@ -9,16 +9,18 @@ if TYPE_CHECKING:
     from stream import nemo, stages
     from stream import torch as torch
     from stream.dataset.reader import BinReader
-    from stream.model.batches import Batch, Reject, Vocabulary
+    from stream.model.batches import Batch, Origin, Reject, Vocabulary
     from stream.model.bins import Bin, Bins, Source
     from stream.model.columns import Columns
     from stream.model.layout import RowLayout
     from stream.model.notices import Notice
     from stream.model.positions import BatchPosition, InputPosition
     from stream.model.records import Chat, Completion, Sequence, Tokens
-    from stream.model.stats import Stats
-    from stream.options import Options
+    from stream.model.stats import SourceStats, Stats
+    from stream.options import Options, SourceOptions
     from stream.packing.manager import BinManager, pack_lengths
+    from stream.recipe_files import load_recipe
+    from stream.recipes import Recipe, RecipeSource
     from stream.running.api import pack, pack_to_file, pack_to_file_sync, pack_to_folder, pack_to_folder_sync
     from stream.running.iterator import PackRun
     from stream.settings import Settings
@@ -26,15 +28,17 @@ if TYPE_CHECKING:
 # The command line imports this package too, and its --help must not wait for NumPy.
 _HOMES = {
     "stream.dataset.reader": ("BinReader",),
-    "stream.model.batches": ("Batch", "Reject", "Vocabulary"),
+    "stream.model.batches": ("Batch", "Origin", "Reject", "Vocabulary"),
     "stream.model.bins": ("Bin", "Bins", "Source"),
     "stream.model.columns": ("Columns",),
     "stream.model.layout": ("RowLayout",),
     "stream.model.notices": ("Notice",),
     "stream.model.positions": ("BatchPosition", "InputPosition"),
     "stream.model.records": ("Chat", "Completion", "Sequence", "Tokens"),
-    "stream.model.stats": ("Stats",),
-    "stream.options": ("Options",),
+    "stream.model.stats": ("SourceStats", "Stats"),
+    "stream.options": ("Options", "SourceOptions"),
+    "stream.recipe_files": ("load_recipe",),
+    "stream.recipes": ("Recipe", "RecipeSource"),
     "stream.packing.manager": ("BinManager", "pack_lengths"),
     "stream.running.api": ("pack", "pack_to_file", "pack_to_file_sync", "pack_to_folder", "pack_to_folder_sync"),
     "stream.running.iterator": ("PackRun",),
@@ -55,7 +59,10 @@ __all__ = [
     "InputPosition",
     "Notice",
     "Options",
+    "Origin",
     "PackRun",
+    "Recipe",
+    "RecipeSource",
     "Reject",
     "ResumeError",
     "RowLayout",
@@ -63,10 +70,13 @@ __all__ = [
     "Settings",
     "SettingsError",
     "Source",
+    "SourceOptions",
+    "SourceStats",
     "Stats",
     "StreamError",
     "Tokens",
     "Vocabulary",
+    "load_recipe",
     "nemo",
     "pack",
     "pack_lengths",

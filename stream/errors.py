@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
@@ -76,14 +76,24 @@ def speak_of_flags() -> None:
 
 def worded(message: str) -> str:
     """Messages are written with flags, such as `--on-error skip`. In Python they name keywords: `on_error='skip'`."""
+    return keywords_in(message) if _names_keywords else message
 
+
+def keywords_in(message: str) -> str:
     def keyword(match: re.Match[str]) -> str:
         if match["flag"] is None:
             return match[0]
         name = "output" if match["flag"] == "-o" else match["flag"].removeprefix("--").replace("-", "_")
         return name if match["value"] is None else f"{name}={match['value']!r}"
 
-    return _FLAG.sub(keyword, message) if _names_keywords else message
+    return _FLAG.sub(keyword, message)
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(name, list(known), 1, cutoff=0.5)
+    return f"unknown {kind} {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
 
 
 def printable(text: str) -> str:

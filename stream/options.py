@@ -19,10 +19,10 @@ from stream.settings import (
 )
 
 
-class Options(TypedDict, total=False):
-    pack_size: int | None
-    tokenizer: Any
-    engine: EngineName
+class SourceOptions(TypedDict, total=False):
+    """Those about records, which each source of a recipe may set for itself."""
+
+    prepare: Callable[[dict[str, Any]], Any] | str | None
     shape: Shape | None
     text_field: str | None
     prompt_field: str | None
@@ -31,10 +31,8 @@ class Options(TypedDict, total=False):
     ignore_fields: str | Sequence[str] | None
     as_chat: bool | None
     on_error: OnError
-    rejects: PathLike | None
     max_record_bytes: int
     transform: Callable[[Any], Any] | None
-    after: Mapping[StageName, UserStage] | None
     normalize: NormalizerStep | Sequence[NormalizerStep] | None
     bos: bool | None
     no_bos: bool
@@ -44,8 +42,16 @@ class Options(TypedDict, total=False):
     chat_template: PathLike | None
     train_on: TrainOn
     template_vars: Mapping[str, Any] | str | None
-    template_date: str | datetime.date | None
     overlong: Overlong | None
+
+
+class Options(SourceOptions, total=False):
+    pack_size: int | None
+    tokenizer: Any
+    engine: EngineName
+    rejects: PathLike | None
+    after: Mapping[StageName, UserStage] | None
+    template_date: str | datetime.date | None
     strategy: Strategy
     open_bins: int
     max_sequences: int | None
@@ -54,6 +60,9 @@ class Options(TypedDict, total=False):
     pad_id: int | None
     shuffle: int
     seed: int
+    max_tokens: int | str | None
+    validation: float | None
+    by_file: bool
     format: FormatName | None
     sources: bool
     part_bins: int | None

@@ -6,12 +6,15 @@ import operator
 import os
 import re
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from stream.errors import SettingsError
+from stream.errors import SettingsError, unknown_name
+from stream.functions import FileFunction
 
 Shape = Literal["text", "input_ids", "completion", "alpaca", "messages", "sharegpt"]
 Strategy = Literal["top-off", "first-fit", "sequential"]
@@ -96,6 +99,25 @@ def _function(value: Any) -> Any:
     return value
 
 
+def _named_function(value: Any) -> Any:
+    return FileFunction(value) if isinstance(value, str) else _function(value)
+
+
+def _token_count(value: Any) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) ?([kmbt]?)", re.sub(r"_|,(?=\d{3})", "", str(value)).lower())
+    count = Fraction(match[1]) * 1000 ** " kmbt".index(match[2] or " ") if match else 0
+    if not 1 <= count < 2**62 or count != int(count):
+        raise ValueError(f"expected a number of tokens, such as 1000000, 500M or 2B, not {value!r}")
+    return int(count)
+
+
+def _fraction(value: Any) -> float | None:
+    with suppress(ValueError):
+        if 0 <= float(value) < 1:
+            return float(value) or None
+    raise ValueError(f"expected a fraction below 1, such as 0.005, not {value!r}")
+
+
 def _user_stages(value: Any) -> dict[str, Any] | None:
     stages = dict(value)
     for name in stages.keys() - set(get_args(StageName)):
@@ -119,6 +141,12 @@ class Settings:
     )
     engine: EngineName = option("auto", "The library that encodes.", pinned=False)
 
+    prepare: Callable[[dict[str, Any]], Any] | str | None = option(
+        None,
+        "A function from the raw record to a record, or to None to drop it.",
+        "FILE.py:NAME",
+        convert=_named_function,
+    )
     shape: Shape | None = option(None, "The kind of record. By default a field flag or the first record decides.")
     text_field: str | None = option(None, "Name or dotted path of the text.", "PATH")
     prompt_field: str | None = option(None, "Name or dotted path of the prompt.", "PATH")
@@ -168,7 +196,14 @@ class Settings:
     pad: bool = option(False, "Pad each bin to the pack size, without loss.")
     pad_id: int | None = option(None, "The id to pad with. By default EOS, or 0 where there is none.", "ID", least=0)
     shuffle: int = option(0, "Shuffle through a buffer of N sequences.", "N", least=0)
-    seed: int = option(0, "The seed of the shuffle.", "S", least=0, most=2**63 - 1)
+    seed: int = option(0, "The seed of --shuffle and --validation.", "S", least=0, most=2**63 - 1)
+    max_tokens: int | str | None = option(
+        None, "Stop at this many tokens to train on, such as 500M or 2B.", "N", convert=_token_count
+    )
+    validation: float | None = option(
+        None, "Hold this share of the records out, in a second split of --out-dir.", "FRACTION", convert=_fraction
+    )
+    by_file: bool = option(False, "Count each input file by itself in the summary.")
 
     format: FormatName | None = option(None, "The output format. By default the suffix of -o decides, else jsonl.")
     sources: bool = option(False, "Add each sequence's file, line and first token to its row.")
@@ -189,6 +224,8 @@ class Settings:
                 raise SettingsError(f"{flag(declared.name)}: {error}") from None
         if self.eos is not None and self.no_eos:
             raise SettingsError("--eos and --no-eos contradict each other")
+        if self.append and self.max_tokens:
+            raise SettingsError("--max-tokens ends a folder, so --append cannot add to it")
         if self.bos and self.no_bos:
             raise SettingsError("--bos and --no-bos contradict each other")
         if self.pack_size is not None and self.align > self.pack_size:
@@ -202,10 +239,7 @@ class Settings:
         names = [declared.name for declared in dataclasses.fields(cls)]
         for name in options:
             if name not in names:
-                import difflib
-
-                close = difflib.get_close_matches(name, names, 1)
-                raise SettingsError(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+                raise SettingsError(unknown_name("option", name, names))
         return cls(**options) if base is None else dataclasses.replace(base, **options)
 
     def _flagged_shapes(self) -> list[Shape]:

@@ -9,6 +9,7 @@ from stream.dataset.reader import BinReader
 from stream.errors import SettingsError, import_extra
 from stream.model.bins import Bin, Bins
 from stream.options import Options
+from stream.recipes import Recipe
 from stream.running.api import pack
 from stream.settings import PathLike, Settings
 from stream.storage.listing import list_inputs
@@ -26,10 +27,16 @@ class PackedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """
 
     def __init__(
-        self, location: PathLike, *, seed: int | None = None, rank: int | None = None, world_size: int | None = None
+        self,
+        location: PathLike,
+        *,
+        split: str = "train",
+        seed: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         rank, world_size = _place_among_ranks(rank, world_size)
-        self._reader = BinReader(location, rank=rank, world_size=world_size, seed=seed)
+        self._reader = BinReader(location, split=split, rank=rank, world_size=world_size, seed=seed)
         self.left_over = self._reader.left_over  # This counts a single file's bins, once for all workers.
         # Persistent workers keep their first copy of the dataset, so only shared memory can tell them the epoch.
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
@@ -58,7 +65,7 @@ class LiveDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     def __init__(
         self, source: Any, *, rank: int | None = None, world_size: int | None = None, **options: Unpack[Options]
     ) -> None:
-        if Settings.of(options).shard is not None:
+        if (source.settings(options) if isinstance(source, Recipe) else Settings.of(options)).shard is not None:
             raise SettingsError("LiveDataset chooses each worker's shard; give rank and world_size instead")
         self._rank, self._world_size = _place_among_ranks(rank, world_size)
         self._source, self._options = source, options

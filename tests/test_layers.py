@@ -26,7 +26,8 @@ LAYERS = [
     "reading",
     "storage",
     "model",
-    "settings options errors threads",
+    "recipes recipe_files",
+    "settings options functions errors threads",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 

@@ -4,13 +4,16 @@ import dataclasses
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NoReturn, get_args
 
 import click
 
 from stream.errors import SettingsError, StreamError, printable, speak_of_flags
+from stream.options import SourceOptions
 from stream.settings import Settings, choices, flag
+
+Command = Callable[..., None]
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -25,28 +28,55 @@ def streampack() -> None:
     """
 
 
-def _settings_flags(command: Callable[..., None]) -> Callable[..., None]:
-    for declared in reversed(dataclasses.fields(Settings)):
-        if not declared.metadata["help"]:
-            continue
-        traits: dict[str, Any] = {"help": declared.metadata["help"], "metavar": declared.metadata["metavar"]}
-        kinds = (declared.type, *get_args(declared.type))
-        if bool in kinds:
-            traits["is_flag"] = True
-        elif choices(declared.type):
-            traits["type"] = click.Choice(choices(declared.type))
-        else:
-            traits["type"] = next((kind for kind in (int, float) if kind in kinds), str)
-        traits |= {"default": declared.default, "show_default": bool(declared.default)}
-        command = click.option(flag(declared.name), **traits)(command)
-    return command
+def _settings_flags(shown: Container[str] | None = None) -> Callable[[Command], Command]:
+    """A flag for each option. Those that are not `shown` are taken too, so that one command line serves two verbs."""
+
+    def add(command: Command) -> Command:
+        for declared in reversed(dataclasses.fields(Settings)):
+            if not declared.metadata["help"]:
+                continue
+            traits: dict[str, Any] = {"help": declared.metadata["help"], "metavar": declared.metadata["metavar"]}
+            kinds = (declared.type, *get_args(declared.type))
+            if bool in kinds:
+                traits["is_flag"] = True
+            elif choices(declared.type):
+                traits["type"] = click.Choice(choices(declared.type))
+            else:
+                traits["type"] = next((kind for kind in (str, int, float) if kind in kinds), str)
+            traits |= {"default": declared.default, "show_default": bool(declared.default)}
+            command = click.option(
+                flag(declared.name), hidden=declared.name not in (shown or [declared.name]), **traits
+            )(command)
+        return click.option("--recipe", metavar="FILE", help="Sources to mix, with any options, as YAML.")(command)
+
+    return add
+
+
+def _source_and_settings(flags: dict[str, Any]) -> tuple[Any, Settings]:
+    """Takes the inputs and the options out of `flags`. A recipe fills in those of the rest that were not given."""
+    context, inputs, path = click.get_current_context(), list(flags.pop("inputs")), flags.pop("recipe")
+    given = {name for name in flags if context.get_parameter_source(name) != click.core.ParameterSource.DEFAULT}
+    options = {each.name: flags.pop(each.name, None) for each in dataclasses.fields(Settings)}
+    if path is None:
+        if not inputs and os.isatty(0):
+            raise SettingsError("no INPUT was given, and stdin is a terminal. See --help.")
+        return inputs or ["-"], Settings(**options)
+    if inputs:
+        raise SettingsError("a --recipe names its own inputs, so it takes no INPUT")
+    from stream.recipe_files import read_recipe
+
+    recipe, command = read_recipe(path)
+    if given & {"output", "out_dir"}:
+        given |= {"output", "out_dir"}
+    flags |= {name: getattr(command, name) for name in flags.keys() - given if hasattr(command, name)}
+    return recipe, recipe.settings({name: options[name] for name in given & options.keys()})
 
 
 @streampack.command()
 @click.argument("inputs", nargs=-1, metavar="[INPUT]...")
 @click.option("-o", "--output", metavar="FILE", help="One file, which appears only when whole. By default stdout.")
 @click.option("--out-dir", metavar="DIR", help="Numbered parts and a manifest. Rerun the command to resume.")
-@_settings_flags
+@_settings_flags()
 @click.option("--ray", metavar="[ADDRESS]", is_flag=False, flag_value="local", help="Run all shards on Ray.")
 @click.option("--ray-shards", metavar="N", type=click.IntRange(1), help="How many. By default one for each CPU.")
 @click.option("--stats", metavar="FILE", help="Write the summary as JSON.")
@@ -62,15 +92,34 @@ def pack(**flags: Any) -> None:
       streampack pack 'crawl/*.jsonl.zst' --tokenizer ./model --pack-size 8192 --out-dir packed/
       streampack pack corpus.jsonl.gz --tokenizer ./model -o corpus.bin
       streampack pack chats.json --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --pack-size 2048 -o sft.parquet
+      streampack pack --recipe mix.yaml --max-tokens 2B --validation 0.005 --out-dir packed/
     """
     from stream.tokenizer.loading import begin_loading
 
-    settings = Settings(**{declared.name: flags.pop(declared.name, None) for declared in dataclasses.fields(Settings)})
+    source, settings = _source_and_settings(flags)
     loading = None if flags["ray"] else begin_loading(settings, owns_process=True)
 
     from stream.cli.packing import run_pack
 
-    run_pack(settings, loading, **flags)
+    run_pack(source, settings, loading, **flags)
+
+
+@streampack.command()
+@click.argument("inputs", nargs=-1, metavar="[INPUT]...")
+@_settings_flags({*SourceOptions.__annotations__, "tokenizer", "pack_size", "template_date"} - {"overlong"})
+@click.option("--sample", type=click.IntRange(0), default=0, help="Records to read from each source. By default all.")
+@click.option("--stats", "report", metavar="FILE", help="Write the report as JSON.")
+def lengths(**flags: Any) -> None:
+    """Show how long the records are, and what each pack size would cut or drop. Nothing is packed.
+
+    \b
+    Examples:
+      streampack lengths chats.json --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+      streampack lengths --recipe mix.yaml --sample 100000
+    """
+    from stream.cli.lengths import run_lengths
+
+    run_lengths(*_source_and_settings(flags), **flags)
 
 
 @streampack.command()
@@ -79,6 +128,7 @@ def pack(**flags: Any) -> None:
 @click.option("-n", "--bins", type=click.IntRange(0), default=2, show_default=True, help="How many bins to show.")
 @click.option("--sample", type=click.IntRange(0), default=10_000, show_default=True, help="Bins to count; 0 is all.")
 @click.option("--pack-size", type=click.IntRange(1), help="For the fill of a file. By default its longest row.")
+@click.option("--split", type=click.Choice(["train", "validation"]), default="train", help="Of a folder.")
 def inspect(**flags: Any) -> None:
     """Show the first bins of a file or folder with their trained tokens, then histograms of fill and length.
 

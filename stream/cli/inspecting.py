@@ -8,6 +8,7 @@ from itertools import chain, groupby, islice, pairwise
 import click
 import numpy as np
 
+from stream.cli.charts import histogram, length_classes
 from stream.dataset.folder import Folder
 from stream.dataset.reader import is_folder, read_single
 from stream.errors import SettingsError, printable
@@ -19,10 +20,9 @@ from stream.tokenizer.loading import load_tokenizer
 Decode = Callable[[list[int]], str]
 
 _FILL_EDGES = [0, 50, 75, 90, 95, 99, 100]
-_BAR_WIDTH = 40
 
 
-def run_inspect(output: str, tokenizer: str | None, bins: int, sample: int, pack_size: int | None) -> None:
+def run_inspect(output: str, tokenizer: str | None, bins: int, sample: int, pack_size: int | None, split: str) -> None:
     fingerprint, shift = None, FORMATS[format_of(output) or "jsonl"].shift
     has_fill = True
     if is_folder(output):
@@ -35,7 +35,7 @@ def run_inspect(output: str, tokenizer: str | None, bins: int, sample: int, pack
         if manifest.tokenizer is not None and tokenizer is None:
             tokenizer, fingerprint = manifest.tokenizer.name, manifest.tokenizer.fingerprint
         eos = manifest.settings["eos"]
-        rows: Iterator[Bin] = chain.from_iterable(folder.read(*part) for part in folder.parts())
+        rows: Iterator[Bin] = chain.from_iterable(folder.read(*part) for part in folder.parts(split))
     else:
         rows, eos = read_single(output), None
     decode = _decoder(tokenizer, fingerprint, eos) if bins else None
@@ -61,8 +61,8 @@ def run_inspect(output: str, tokenizer: str | None, bins: int, sample: int, pack
     click.echo(f"\n{scope}{used.total():,} bins: {counts}")
     size = pack_size or widest
     if has_fill:
-        _histogram(f"Fill, of {size:,} slots", _fill_classes(used, size))
-    _histogram("Sequence length", _length_classes(lengths))
+        histogram(f"Fill, of {size:,} slots", _fill_classes(used, size))
+    histogram("Sequence length", length_classes(lengths))
 
 
 def _warn(message: str) -> None:
@@ -126,17 +126,3 @@ def _fill_classes(used: Counter[int], size: int) -> dict[str, int]:
     for slots, count in used.items():
         classes[labels[sum(100 * slots >= edge * size for edge in _FILL_EDGES) - 1]] += count
     return classes
-
-
-def _length_classes(lengths: Counter[int]) -> dict[str, int]:
-    powers: Counter[int] = Counter()
-    for length, count in lengths.items():
-        powers[(length - 1).bit_length()] += count
-    return {f"{2**power // 2 + 1:,}-{2**power:,}": powers[power] for power in range(min(powers), max(powers) + 1)}
-
-
-def _histogram(title: str, classes: dict[str, int]) -> None:
-    click.echo(click.style(f"\n{title}", bold=True))
-    for label, count in classes.items():
-        bar = "#" * -(-count * _BAR_WIDTH // max(classes.values()))
-        click.echo(f"{label:>15} {count:>9,} {bar}".rstrip())

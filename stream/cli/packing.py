@@ -31,9 +31,9 @@ _STALLED_SECONDS = 1.5
 
 
 def run_pack(
+    source: Any,
     settings: Settings,
     loading: Job[Any] | None,
-    inputs: tuple[str, ...],
     output: str | None,
     out_dir: str | None,
     ray: str | None,
@@ -41,7 +41,7 @@ def run_pack(
     stats: str | None,
     quiet: bool,
 ) -> None:
-    began, source = time.monotonic(), list(inputs) or ["-"]
+    began = time.monotonic()
     output = None if output == "-" else output
     if output is not None and out_dir is not None:
         raise SettingsError("-o and --out-dir contradict each other")
@@ -49,15 +49,13 @@ def run_pack(
         raise SettingsError(f"{'--ray' if ray else '--part-bins'} needs --out-dir")
     if ray_shards and not ray:
         raise SettingsError("--ray-shards needs --ray")
-    if not inputs and os.isatty(0):
-        raise SettingsError("no INPUT was given, and stdin is a terminal. See --help.")
     if stats is not None:
-        _check_stats_path(stats, out_dir, output, settings.rejects)
-    _log_to_stderr(logging.ERROR if quiet else logging.INFO)
+        check_stats_path(stats, out_dir, output, settings.rejects)
+    log_to_stderr(logging.ERROR if quiet else logging.INFO)
     tune_process()
     shows_bar = not quiet and os.isatty(2) and not (output is None and out_dir is None and os.isatty(1))
     shards, signals, latest = 1, list[int](), Stats()
-    with _progress_bar(shows_bar) as show:
+    with progress_bar(shows_bar) as show:
 
         def watch(progress: Progress) -> None:
             nonlocal latest
@@ -89,7 +87,7 @@ def run_pack(
     raise click.exceptions.Exit(status)
 
 
-def _check_stats_path(stats: str, out_dir: str | None, *others: Any) -> None:
+def check_stats_path(stats: str, out_dir: str | None, *others: Any) -> None:
     """The file is written last, so a mistake in its name should not wait until then."""
     path = Path(stats).resolve()
     if os.path.isdir(path) or not (os.path.isdir(path.parent) or (out_dir and path.parent == Path(out_dir).resolve())):
@@ -107,7 +105,7 @@ def _check_stats_path(stats: str, out_dir: str | None, *others: Any) -> None:
         raise SettingsError(f"--stats {stats}: cannot write it: {error.strerror}") from error
 
 
-def _log_to_stderr(level: int) -> None:
+def log_to_stderr(level: int) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("streampack: %(message)s"))
     log = logging.getLogger("stream")
@@ -134,7 +132,7 @@ def _stop_on_signals(stop: StopSwitch, received: list[int], *, may_stall: bool) 
 
 
 @contextmanager
-def _progress_bar(shown: bool) -> Iterator[Callable[[Progress], None]]:
+def progress_bar(shown: bool) -> Iterator[Callable[[Progress], None]]:
     if not shown:
         yield LogProgress()
         return

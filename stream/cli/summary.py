@@ -1,14 +1,17 @@
 """The few lines that close a run."""
 
+from stream.cli.charts import table
 from stream.errors import printable
-from stream.model.stats import Stats
+from stream.model.stats import SourceStats, Stats
 from stream.settings import Settings
 
 _POOR_FILL = 0.95
 
 
 def summary(stats: Stats, settings: Settings, seconds: float, shards: int) -> str:
-    records = [f"{stats.records_read:,} read" + (f" as {stats.shape}" if stats.shape else "")]
+    counted: list[SourceStats | Stats] = [*stats.by_source.values(), stats]
+    shapes = dict.fromkeys(each.shape for each in counted if each.shape)
+    records = [f"{stats.records_read:,} read" + (f" as {' and '.join(shapes)}" if shapes else "")]
     records.append(f"{stats.records_packed:,} packed")
     records += [
         f"{count:,} {what}"
@@ -23,14 +26,23 @@ def summary(stats: Stats, settings: Settings, seconds: float, shards: int) -> st
         f"tokens   {stats.tokens_in:,} in, {stats.tokens_out:,} out, {stats.tokens_dropped:,} dropped, "
         f"{stats.trained_share:.1%} trained",
     ]
-    if stats.eos is not None:
-        lines.append(f"ends     BOS {printable(stats.bos or 'none')}, EOS {printable(stats.eos or 'none')}")
+    if settings.validation:
+        held = f"{stats.records_held_out:,} records, {stats.tokens_held_out:,} tokens and {stats.bins_held_out:,} bins"
+        lines.append(f"held out {held}, of those counted here")
+    if stats.ended_by:
+        cause = f"source {stats.used_up!r} has used up its epochs" if stats.used_up else "--max-tokens is reached"
+        lines.append(f"ended    {printable(cause)}")
+    ends = {(each.bos, each.eos): None for each in counted if each.eos is not None}
+    if ends:
+        lines.append(
+            "ends     " + printable("; ".join(f"BOS {bos or 'none'}, EOS {eos or 'none'}" for bos, eos in ends))
+        )
     size = (
         f"of {settings.pack_size:,}, fill {stats.fill:.2%}" if settings.pack_size else "documents, each a whole record"
     )
     lines.append(f"bins     {stats.bins:,} {size}")
     lines.append(f"time     {seconds:.1f} s" + (f", engine {stats.engine}" if stats.engine else ""))
-    lines += [f"note     {printable(note)}" for note in stats.notes]
+    lines += [f"note     {printable(note)}" for note in stats.notes if note != stats.shortfall]
     if unwritten := stats.tokens_in - stats.tokens_out - stats.tokens_dropped:
         lines.append(f"note     {unwritten:,} tokens were still in open bins, which only --out-dir keeps for a rerun")
     if stats.records_with_special_text:
@@ -41,9 +53,29 @@ def summary(stats: Stats, settings: Settings, seconds: float, shards: int) -> st
     if stats.records_dropped and settings.rejects is None:
         lines.append("note     --rejects FILE lists each dropped record and why")
     # Each shard's last bin is partly empty however well the others are filled.
-    if stats.slots_used < _POOR_FILL * (stats.bins - shards) * (settings.pack_size or 0):
+    if stats.slots_used < _POOR_FILL * (stats.bins - shards * (1 + bool(settings.validation))) * (
+        settings.pack_size or 0
+    ):
         lines.append(f"note     fill is poor; {_fill_advice(settings)}")
-    return "\n".join(lines)
+    return "\n".join(lines + (["", *_source_table(stats)] if stats.by_source else []))
+
+
+def _source_table(stats: Stats) -> list[str]:
+    rows = [["source", "records", "tokens", "share", "trained", "of all loss", "epochs", "dropped"]]
+    for name, each in stats.by_source.items():
+        counts = [f"{each.records_packed:,}", f"{each.tokens_out:,}"]
+        shares = [f"{share:.1%}" for share in (each.share, each.trained_share, each.loss_share)]
+        drops = ", ".join(f"{count:,} {reason}" for reason, count in each.records_dropped.items())
+        rows.append(
+            [
+                printable(name),
+                *counts,
+                *shares,
+                "" if each.epochs is None else f"{each.epochs:.2f}",
+                printable(drops) or "0",
+            ]
+        )
+    return table(rows)
 
 
 def _fill_advice(settings: Settings) -> str:

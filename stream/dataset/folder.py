@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
-from stream.errors import DataError, ResumeError, io_errors
+from stream.errors import DataError, ResumeError, SettingsError, io_errors
 from stream.model.bins import Bin
 from stream.settings import PathLike
 from stream.storage.store import Store, open_store
@@ -49,8 +49,11 @@ class Folder:
             problems += _unequal_readings(list(manifests.values()))
         return cls(location, store, list(manifests.values()), problems)
 
-    def parts(self) -> list[tuple[Manifest, Part]]:
-        return [(manifest, part) for manifest in self.manifests for part in manifest.parts]
+    def parts(self, split: str | None = None) -> list[tuple[Manifest, Part]]:
+        """Those of one split, or of all."""
+        if split not in (None, "train") and (split != "validation" or not self.manifests[0].settings.get("validation")):
+            raise SettingsError(f"it has no split {split!r}; --validation makes a second one", f"{self.location}: ")
+        return [(each, part) for each in self.manifests for part in each.parts if split in (None, part.split)]
 
     def read(self, manifest: Manifest, part: Part) -> Iterator[Bin]:
         return read_part(self.store, self.location, manifest.settings["format"], part)

@@ -53,6 +53,7 @@ class BinReader:
         self,
         location: PathLike,
         *,
+        split: str = "train",
         rank: int = 0,
         world_size: int = 1,
         seed: int | None = None,
@@ -68,11 +69,14 @@ class BinReader:
         self._rank, self._world_size, self._seed = rank, world_size, seed
         self._folder = Folder.open(location) if is_folder(location) else None
         self._sizes: list[int] | None = None
+        self._parts = self._folder.parts(split) if self._folder else []
+        if self._folder is None and split != "train":
+            raise SettingsError(f"only a folder can have a split {split!r}")
         if self._folder is not None:
             if self._folder.problems and not allow_unfinished:
                 problems = "; ".join(self._folder.problems[:8])
                 raise DataError(f"{problems} (allow_unfinished=True reads what there is)", os.fspath(location))
-            self._sizes = [part.bins for _, part in self._folder.parts()]
+            self._sizes = [part.bins for _, part in self._parts]
         if world_size > 1 and self.left_over and rank == 0:
             log.warning(
                 "%d bins are left over, so that each of %d ranks gets %d", self.left_over, world_size, len(self)
@@ -101,12 +105,11 @@ class BinReader:
     def portion(self, worker: int, workers: int) -> Iterator[Bin]:
         """One of `workers` disjoint stretches of this rank's share. Each is as long on every rank."""
         sizes, share = self._part_sizes(), len(self)
-        parts = self._folder.parts() if self._folder else []
         start, end = (self._rank * share + share * edge // workers for edge in (worker, worker + 1))
         for number in self._order(len(sizes), "parts"):
             first, last = max(start, 0), min(end, sizes[number])
             if first < last:
-                bins = self._folder.read(*parts[number]) if self._folder else read_single(self._location)
+                bins = self._folder.read(*self._parts[number]) if self._folder else read_single(self._location)
                 if self._seed is None:
                     yield from islice(bins, first, last)
                 else:

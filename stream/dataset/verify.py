@@ -30,7 +30,7 @@ def find_faults(folder: Folder) -> Iterator[str]:
             yield f"{folder.location}: {nothing_packed(total, None)}"
         # Only now: while a run goes on, a part appears a moment before the manifest lists it.
         with io_errors(folder.location, "read it"):
-            present = {name for name in folder.store.sizes() if name.startswith("part-")}
+            present = {name for name in folder.store.sizes() if name.startswith(("part-", "validation-"))}
         for name in sorted(present - {file.name for _, part in folder.parts() for file in part.files}):
             yield f"{folder.location}/{name}: no manifest lists this part"
     yield from (f"{folder.location}: {problem}" for problem in folder.problems)
@@ -69,6 +69,7 @@ def _account_fault(manifest: Manifest) -> str | None:
     stats, parts = manifest.stats, manifest.parts
     sums = {
         "bins": (stats.bins, sum(part.bins for part in parts)),
+        "tokens_held_out": (stats.tokens_held_out, sum(part.tokens for part in parts if part.split != "train")),
         "sequences": (stats.sequences, sum(part.sequences for part in parts)),
         "tokens_out": (stats.tokens_out, sum(part.tokens for part in parts)),
         "tokens_in": (stats.tokens_in, stats.tokens_out + stats.tokens_dropped),

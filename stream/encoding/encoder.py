@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Encoder:
     def __init__(self, settings: Settings, tokenizer: "Tokenizer | None") -> None:
         self._settings = settings
-        self._loaded = tokenizer
+        self._loaded = tokenizer and tokenizer.ending_as(settings)
         # What the flags already show to be unusable is refused before any input comes.
         shape = settings.given_shape
         if shape in ("messages", "sharegpt") or (shape in ("alpaca", "completion") and settings.converts_to_chat):

@@ -39,6 +39,19 @@ class Vocabulary:
     engine: str
 
 
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Which source of a recipe a batch is from, and the `lines` and `sizes` in bytes of the records that were read."""
+
+    source: int
+    epoch: int = 0
+    lines: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    is_end: bool = False
+    # A source is read ahead of the mix, and a fault in it counts only if the mix gets that far.
+    failure: DataError | None = None
+
+
 @dataclass(frozen=True)
 class Batch(Generic[Record]):
     """Records of one input. `lines[i]` is the line of `records[i]`, or its number where the input has no lines.
@@ -66,6 +79,9 @@ class Batch(Generic[Record]):
     ends: tuple[str, str] | None = None
     # Whether rows have masks, where the run's plan says so. Otherwise the first record to be packed decides.
     masked: bool | None = None
+    origin: Origin | None = None
+    # The lines that go to the validation split.
+    held_out: frozenset[int] = frozenset()
 
     if not TYPE_CHECKING:
 
@@ -138,13 +154,26 @@ class Batch(Generic[Record]):
         progress = self.progress
         if progress is not None and progress.before is not None:
             progress = replace(progress, after=progress.before(line))
+        if origin := self.origin:
+            read = bisect_left(origin.lines, line)
+            origin = replace(origin, lines=origin.lines[:read], sizes=origin.sizes[:read])
         return self.holding(
             self.records[:count],
             lines=self.lines[:count],
             rejects=[reject for reject in self.rejects if reject.line < line],
             notes=[note for note in self.notes if note[0] < line],
             progress=progress,
+            origin=origin,
         )
+
+    def since(self, line: int) -> "Batch[Record]":
+        """The part of the batch from `line` on."""
+        count = bisect_left(self.lines, line)
+        rejects, notes = (
+            [each for each in self.rejects if each.line >= line],
+            [each for each in self.notes if each[0] >= line],
+        )
+        return self.holding(self.records[count:], lines=self.lines[count:], rejects=rejects, notes=notes)
 
     def _sifted(self, results: list[Any], kept_ids: Collection[int] = ()) -> "Batch[Any]":
         lines, records, rejects = [], [], list(self.rejects)

@@ -90,6 +90,8 @@ class Bins:
     flushed: bool = False
     # The names of all inputs read so far, which no writer may overwrite. The list grows as the run goes on.
     inputs: list[str] = field(default_factory=list)
+    # These belong to the validation split.
+    held_out: bool = False
 
     def __len__(self) -> int:
         return len(self.bounds) - 1

@@ -32,6 +32,8 @@ class InputPosition(msgspec.Struct, frozen=True):
     append: int = 0
     # Where a queue stands, as a Python literal.
     cursor: str | None = None
+    # The name of the recipe's source that it belongs to. Each epoch has a position of its own.
+    source: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

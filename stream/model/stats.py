@@ -1,12 +1,50 @@
 """Counts of records, tokens and bins."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from stream.errors import worded
 from stream.model.notices import ADVICE, DROP_ADVICE
+
+Counted = TypeVar("Counted", "Stats", "SourceStats")
+
+
+class SourceStats(msgspec.Struct):
+    """One source's part of `Stats`. Its `tokens_out` include those that are still in open bins."""
+
+    records_read: int = 0
+    records_packed: int = 0
+    records_dropped: dict[str, int] = {}
+    records_split: int = 0
+    records_truncated: int = 0
+    records_with_special_text: int = 0
+    records_held_out: int = 0
+    tokens_in: int = 0
+    tokens_out: int = 0
+    tokens_dropped: int = 0
+    tokens_trained: int = 0
+    tokens_held_out: int = 0
+    sequences: int = 0
+    shape: str | None = None
+    bos: str | None = None
+    eos: str | None = None
+    records_noted: dict[str, int] = {}
+    first_noted: dict[str, str] = {}
+    # Its part of the training split's tokens, and of all trained tokens; and the part of its own that is trained.
+    share: float = 0.0
+    loss_share: float = 0.0
+    trained_share: float = 0.0
+    # How many times it has been read, if its size is known.
+    epochs: float | None = None
+    epochs_ended: int = 0
+    # Of its records as JSON. The total is that of one epoch, and an estimate until one has ended.
+    bytes_read: int = 0
+    bytes_total: int | None = None
+
+    def end_epochs(self, count: int) -> None:
+        self.epochs_ended, self.bytes_total = count, self.bytes_read // count
 
 
 class Stats(msgspec.Struct):
@@ -36,6 +74,16 @@ class Stats(msgspec.Struct):
     # For each kind of notice, the number of packed records that it is about, and the first of them.
     records_noted: dict[str, int] = {}
     first_noted: dict[str, str] = {}
+    # The part of the packed records, tokens and bins that is in the validation split.
+    records_held_out: int = 0
+    tokens_held_out: int = 0
+    bins_held_out: int = 0
+    by_source: dict[str, SourceStats] = {}
+    # What ended the run before its input did: "max_tokens", or "epochs" when the source `used_up` had no more.
+    ended_by: str | None = None
+    used_up: str | None = None
+    # How far a finished run fell short of `max_tokens` for want of data.
+    tokens_short: int = 0
 
     @property
     def trained_share(self) -> float:
@@ -45,7 +93,17 @@ class Stats(msgspec.Struct):
     def notes(self) -> list[str]:
         """A line for each thing that needs attention, which says what to do."""
         counts = self.records_dropped | self.records_noted
-        return [f"{counts[kind]:,} record{'s' * (counts[kind] != 1)}: {advice}" for kind, advice in advice_on(self)]
+        notes = [f"{counts[kind]:,} record{'s' * (counts[kind] != 1)}: {advice}" for kind, advice in advice_on(self)]
+        return notes + [self.shortfall] * bool(self.tokens_short)
+
+    @property
+    def shortfall(self) -> str:
+        cause = (
+            f"source {self.used_up!r} ran out; raise its epochs or lower its weight"
+            if self.used_up
+            else "the input ended"
+        )
+        return worded(f"{self.tokens_short:,} tokens short of --max-tokens, since {cause}")
 
     def to_dict(self) -> dict[str, Any]:
         return {**msgspec.to_builtins(self), "trained_share": self.trained_share, "notes": self.notes}
@@ -53,22 +111,44 @@ class Stats(msgspec.Struct):
     @classmethod
     def total(cls, parts: "list[Stats]", pack_size: int | None) -> "Stats":
         """The counts of several shards as one."""
-        total = cls()
-        for part in parts:
-            for name, value in msgspec.structs.asdict(part).items():
-                if isinstance(value, int):
-                    setattr(total, name, getattr(total, name) + value)
-                elif isinstance(value, str):
-                    setattr(total, name, value)
-            total.records_dropped = added(total.records_dropped, part.records_dropped)
-            total.records_noted = added(total.records_noted, part.records_noted)
-            total.first_noted = part.first_noted | total.first_noted
+        total = _summed(cls(), parts)
+        for name in dict.fromkeys(name for part in parts for name in part.by_source):
+            shares = [part.by_source[name] for part in parts if name in part.by_source]
+            source = total.by_source[name] = _summed(SourceStats(), shares)
+            source.epochs_ended = min(each.epochs_ended for each in shares)
+        total.ended_by = "epochs" if total.used_up else total.ended_by
         total.update_fill(pack_size)
+        total.update_shares()
         return total
+
+    def update_shares(self) -> None:
+        sources = self.by_source.values()
+        tokens = sum(each.tokens_out - each.tokens_held_out for each in sources)
+        trained = sum(each.tokens_trained for each in sources)
+        for each in sources:
+            each.share = (each.tokens_out - each.tokens_held_out) / max(tokens, 1)
+            each.loss_share = each.tokens_trained / max(trained, 1)
+            each.trained_share = each.tokens_trained / max(each.tokens_out, 1)
+            if each.bytes_total is not None:
+                estimate = each.bytes_read / each.bytes_total if each.bytes_total else each.epochs_ended
+                each.epochs = round(max(each.epochs_ended, min(estimate, each.epochs_ended + 0.999)), 3)
 
     def update_fill(self, pack_size: int | None) -> None:
         """Without a pack size, a bin is as long as its record."""
         self.fill = self.slots_used / max(self.bins * pack_size if pack_size else self.slots_used, 1)
+
+
+def _summed(total: Counted, parts: list[Counted]) -> Counted:
+    for part in parts:
+        for name, value in msgspec.structs.asdict(part).items():
+            if isinstance(value, int):
+                setattr(total, name, (getattr(total, name) or 0) + value)
+            elif isinstance(value, str):
+                setattr(total, name, value)
+        total.records_dropped = added(total.records_dropped, part.records_dropped)
+        total.records_noted = added(total.records_noted, part.records_noted)
+        total.first_noted = part.first_noted | total.first_noted
+    return total
 
 
 def advice_on(stats: Stats) -> Iterator[tuple[str, str]]:

@@ -8,82 +8,119 @@ from stream.errors import DataError
 from stream.model.batches import Batch, Reject
 from stream.model.layout import RowLayout
 from stream.model.records import ID_BYTES, Sequence
-from stream.model.stats import Stats, added
+from stream.model.stats import SourceStats, Stats, added
 from stream.settings import Settings
 
 
 class Account:
-    """Keeps `stats` up to date. They are its whole state."""
+    """Keeps `stats` up to date. They are its whole state. `names` are those of a recipe's sources."""
 
-    def __init__(self, settings: Settings, stats: Stats) -> None:
+    def __init__(self, settings: Settings, stats: Stats, names: list[str]) -> None:
         self._settings = settings
-        self._first_reject: Reject | None = None
+        self._names = names
+        self._first_rejects: dict[str | None, Reject] = {}
         self.stats = stats
 
     def snapshot(self) -> Stats:
+        self.settle()
         return copy.deepcopy(self.stats)
 
-    def count_batch(self, batch: Batch[Sequence], tokens: int, rejects: list[Reject]) -> None:
-        """`tokens` are those of the batch's sequences, and `rejects` are its own in order."""
-        stats, packed, dropped_before = self.stats, set(batch.lines), self.stats.tokens_dropped
-        self._note_choices(batch)
-        # A record that was split counts once, and as packed if any of its pieces is.
-        reasons = {reject.line: reject.reason for reject in rejects if reject.line not in packed}
-        stats.records_packed += len(packed)
-        stats.records_read += len(packed) + len(reasons)
-        for _, counter, amount in batch.notes:
-            setattr(stats, counter, getattr(stats, counter) + amount)
-        if rejects:
-            self._first_reject = self._first_reject or rejects[0]
-            stats.records_dropped = added(stats.records_dropped, Counter(reasons.values()))
-            stats.tokens_dropped += sum(reject.tokens for reject in rejects)
-        stats.tokens_in += tokens + stats.tokens_dropped - dropped_before
-        if batch.notices:
-            self._count_notices(batch, packed)
+    def settle(self) -> None:
+        """Work out the shares. In a mix, also undo any order that came from where its batches were cut."""
+        stats = self.stats
+        stats.update_shares()
+        if self._names:
+            stats.records_dropped, stats.records_noted = (
+                dict(sorted(each.items())) for each in (stats.records_dropped, stats.records_noted)
+            )
+            firsts = [first for source in stats.by_source.values() for first in source.first_noted.items()]
+            stats.first_noted = dict(sorted(dict(reversed(firsts)).items()))
 
-    def count_bins(self, bins: list[list[Sequence]], layout: RowLayout) -> None:
+    def count_batch(self, batch: Batch[Sequence], tokens: int) -> None:
+        """`tokens` are those of the batch's sequences."""
+        stats, rejects = self.stats, sorted(batch.rejects, key=lambda reject: reject.line)
+        stats.engine = batch.vocabulary.engine if batch.vocabulary else stats.engine
+        if "chat" in batch.met:
+            stats.template_date = self._settings.date.isoformat()
+        _count_records(stats, batch, tokens, rejects)
+        name = self._names[batch.origin.source] if batch.origin and self._names else None
+        if rejects:
+            self._first_rejects.setdefault(name, rejects[0])
+        if self._settings.by_file and name is None and batch.file:
+            name = batch.file
+        if name is not None:
+            source = stats.by_source.setdefault(name, SourceStats())
+            _count_records(source, batch, tokens, rejects)
+            source.sequences += len(batch.records)
+            source.tokens_out += tokens
+            source.tokens_trained += tokens - _untrained(batch.records)
+
+    def count_bins(self, bins: list[list[Sequence]], layout: RowLayout, *, held_out: bool) -> None:
         stats = self.stats
         sequences = list(chain.from_iterable(bins))
         tokens = sum([len(each.ids) for each in sequences]) // ID_BYTES
         stats.bins += len(bins)
+        stats.bins_held_out += len(bins) * held_out
         stats.sequences += len(sequences)
         stats.tokens_out += tokens
-        stats.tokens_trained += tokens - sum([each.mask.count(0) for each in sequences if each.mask])
+        stats.tokens_trained += tokens - _untrained(sequences)
         stats.slots_used += tokens - layout.shift * len(sequences)
         stats.update_fill(self._settings.pack_size)
 
-    def require_some_packed(self) -> None:
-        stats = self.stats
+    def require_some_packed(self, source: int | None = None) -> None:
+        """Of the whole run, or of one source that has ended."""
+        name = None if source is None else self._names[source]
+        stats = self.stats if name is None else self.stats.by_source[name]
         # A shard's few records may all be dropped with good reason, but not all for the lack of a field.
         is_wrong = self._settings.share[1] == 1 or stats.records_dropped.keys() == {"missing-field"}
-        if stats.records_read and not stats.records_packed and is_wrong:
-            raise nothing_packed(stats, self._first_reject)
-
-    def _note_choices(self, batch: Batch[Sequence]) -> None:
-        stats = self.stats
-        stats.shape = stats.shape or batch.shape
-        stats.engine = batch.vocabulary.engine if batch.vocabulary else stats.engine
-        if "chat" in batch.met:
-            stats.template_date = self._settings.date.isoformat()
-        if stats.eos is None and batch.ends:
-            stats.bos, stats.eos = batch.ends
-
-    def _count_notices(self, batch: Batch[Sequence], packed: set[int]) -> None:
-        """A record counts once for each kind, and only if it is packed."""
-        stats = self.stats
-        noted: dict[str, set[int]] = {}
-        applying = [(notice, lines) for notice in batch.notices if (lines := packed.intersection(notice.lines))]
-        for notice, lines in sorted(applying, key=lambda pair: min(pair[1])):
-            noted.setdefault(notice.kind, set()).update(lines)
-            if notice.kind not in stats.first_noted:
-                place = f"{batch.file} {batch.unit} {min(lines)}"
-                stats.first_noted = stats.first_noted | {notice.kind: ", ".join(filter(None, [place, notice.detail]))}
-        stats.records_noted = added(stats.records_noted, {kind: len(lines) for kind, lines in noted.items()})
+        if (stats.records_read or name) and not stats.records_packed and is_wrong:
+            error = nothing_packed(stats, self._first_rejects.get(name))
+            raise error if name is None else DataError(str(error), lead=f"source {name!r}: ")
 
 
-def nothing_packed(stats: Stats, first: Reject | None) -> DataError:
+def _count_records(stats: Stats | SourceStats, batch: Batch[Sequence], tokens: int, rejects: list[Reject]) -> None:
+    packed, dropped_before = set(batch.lines), stats.tokens_dropped
+    stats.shape = stats.shape or batch.shape
+    if stats.eos is None and batch.ends:
+        stats.bos, stats.eos = batch.ends
+    # A record that was split counts once, and as packed if any of its pieces is.
+    reasons = {reject.line: reject.reason for reject in rejects if reject.line not in packed}
+    stats.records_packed += len(packed)
+    stats.records_read += len(packed) + len(reasons)
+    for _, counter, amount in batch.notes:
+        setattr(stats, counter, getattr(stats, counter) + amount)
+    if rejects:
+        stats.records_dropped = added(stats.records_dropped, Counter(reasons.values()))
+        stats.tokens_dropped += sum(reject.tokens for reject in rejects)
+    stats.tokens_in += tokens + stats.tokens_dropped - dropped_before
+    if held_out := packed & batch.held_out:
+        stats.records_held_out += len(held_out)
+        stats.tokens_held_out += sum(
+            len(each) for line, each in zip(batch.lines, batch.records, strict=True) if line in held_out
+        )
+    if batch.notices:
+        _count_notices(stats, batch, packed)
+
+
+def _count_notices(stats: Stats | SourceStats, batch: Batch[Sequence], packed: set[int]) -> None:
+    """A record counts once for each kind, and only if it is packed."""
+    noted: dict[str, set[int]] = {}
+    applying = [(notice, lines) for notice in batch.notices if (lines := packed.intersection(notice.lines))]
+    for notice, lines in sorted(applying, key=lambda pair: min(pair[1])):
+        noted.setdefault(notice.kind, set()).update(lines)
+        if notice.kind not in stats.first_noted:
+            place = f"{batch.file} {batch.unit} {min(lines)}"
+            stats.first_noted = stats.first_noted | {notice.kind: ", ".join(filter(None, [place, notice.detail]))}
+    stats.records_noted = added(stats.records_noted, {kind: len(lines) for kind, lines in noted.items()})
+
+
+def _untrained(sequences: list[Sequence]) -> int:
+    return sum([each.mask.count(0) for each in sequences if each.mask])
+
+
+def nothing_packed(stats: Stats | SourceStats, first: Reject | None) -> DataError:
     counts = ", ".join(f"{count} {reason}" for reason, count in stats.records_dropped.items())
-    summary = f"read {stats.records_read} records and packed none ({counts})"
+    summary = f"read {stats.records_read} records and packed none" + f" ({counts})" * bool(counts)
     if first is None:
         return DataError(summary)
     return DataError(first.detail, lead=f"{summary}; the first, at {first.file} line {first.line}: ")

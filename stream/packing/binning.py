@@ -48,17 +48,21 @@ class Binner:
         shuffled = self._shuffle.state() if self._shuffle else None
         return OpenBins(state["added"], state["emitted"], state["bins"]), shuffled
 
-    def add(self, sequences: list[Sequence], slots: list[int]) -> list[Group]:
-        """Gives the bins that `sequences` complete. `slots` is the room that each takes."""
-        if sequences and self._waiting_since is None:
+    def add(self, sequences: list[Sequence], slots: list[int] | None = None) -> list[Group]:
+        """Gives the bins that `sequences` complete. `slots` is the room that each takes, if it is at hand."""
+        if sequences:
+            self.start_clock()
+        if self._shuffle:
+            return self._place(self._shuffle.exchange(sequences))
+        return self._place(sequences) if slots is None else self._manager.extend(slots, sequences)
+
+    def start_clock(self) -> None:
+        if self._waiting_since is None:
             self._waiting_since = time.monotonic()
-        return (
-            self._place(self._shuffle.exchange(sequences)) if self._shuffle else self._manager.extend(slots, sequences)
-        )
 
     @property
     def is_overdue(self) -> bool:
-        """Whether `max_wait` has passed since the first sequence came after the last flush."""
+        """Whether `max_wait` has passed since the clock was first started after the last flush."""
         since, limit = self._waiting_since, self._max_wait
         return since is not None and limit is not None and time.monotonic() - since >= limit
 

@@ -58,7 +58,7 @@ class Parser:
         if isinstance(raw, BadRecord):
             return raw
         try:
-            record, is_clean = _decode(raw)
+            record, is_clean = decode_record(raw)
             parsed = self._read(record, shape, reader)
             if not is_clean:
                 _check_unicode(parsed, raw)
@@ -96,7 +96,7 @@ def opening_of(raws: Iterable[Any], given: Shape | None) -> Opening | None:
         return Opening(given)
     for raw in raws:
         with suppress(BadRecord, RecursionError):
-            record = {} if isinstance(raw, BadRecord) else _decode(raw)[0]
+            record = {} if isinstance(raw, BadRecord) else decode_record(raw)[0]
             if (shape := shape_of(record, (given,)) if given else shape_of(record)) == "input_ids":
                 return Opening(shape, has_mask(record))
             if shape and not given:
@@ -104,7 +104,7 @@ def opening_of(raws: Iterable[Any], given: Shape | None) -> Opening | None:
     return None
 
 
-def _decode(raw: bytes) -> tuple[Record, bool]:
+def decode_record(raw: bytes) -> tuple[Record, bool]:
     """The record, and whether it is strictly valid JSON."""
     try:
         return _decode_object(raw), True

@@ -22,6 +22,8 @@ FINE_TUNING: tuple[Shape, ...] = ("messages", "sharegpt", "completion", "alpaca"
 
 def keys_to_read(settings: Settings, keys: list[str]) -> tuple[set[str], set[str]]:
     """For records that have `keys`: those that may hold the text or tokens, and the others that parsing may look at."""
+    if settings.prepare is not None:
+        return set(keys), set()
     return _main_keys(settings), _side_keys(settings, keys)
 
 

@@ -11,7 +11,7 @@ from stream.reading.objects import iterable_frames, numbered
 from stream.settings import Settings
 from stream.storage.compression import decompressed
 from stream.storage.inputs import Input
-from stream.storage.local import IDLE, Chunks, gathered, local_chunks
+from stream.storage.local import CHUNK_BYTES, IDLE, Chunks, gathered, local_chunks
 from stream.storage.paths import is_url
 
 # With the size of a chunk, this bounds a batch.
@@ -24,8 +24,11 @@ class FrameSource:
     An async iterable is drawn from on the loop of `loop_token`.
     """
 
-    def __init__(self, settings: Settings, columns: parquet.ChooseColumns, loop_token: Any = None) -> None:
+    def __init__(
+        self, settings: Settings, columns: parquet.ChooseColumns, loop_token: Any = None, batch_bytes: int = CHUNK_BYTES
+    ) -> None:
         self._columns = columns
+        self._batch_bytes = batch_bytes
         self.limit = settings.max_record_bytes
         self.loop_token = loop_token
         self.bytes_read = 0
@@ -34,26 +37,28 @@ class FrameSource:
         return capped(self._uncapped(each), each.name)
 
     def parquet_frames(self, file: IO[bytes], name: str) -> FrameStream:
-        return numbered(parquet.parquet_rows(file, name, self._columns, self.limit))
+        return numbered(parquet.parquet_rows(file, name, self._columns, self.limit, self._batch_bytes))
 
     def _uncapped(self, each: Input) -> FrameStream:
         if each.items is not None:
-            yield from iterable_frames(each.items, self.limit, self.loop_token)
+            yield from iterable_frames(each.items, self.limit, self.loop_token, self._batch_bytes)
             return
+        # A small batch takes a smaller read still, since that may be compressed.
+        size = self._batch_bytes if self._batch_bytes == CHUNK_BYTES else self._batch_bytes // 4
         with io_errors(each.name, "read it"), ExitStack() as stack:
-            chunks = stack.enter_context(closing(_chunks_of(each)))
+            chunks = stack.enter_context(closing(chunks_of(each, size)))
             first = next(chunks, None)
             while first == IDLE and each.size is not None:
                 yield Frames([], [])
                 first = next(chunks, None)
             if first is not None and first.startswith(parquet.MAGIC) and each.size is not None:
                 chunks.close()
-                yield from self.parquet_frames(stack.enter_context(_open_seekable(each)), each.name)
+                yield from self.parquet_frames(stack.enter_context(open_seekable(each)), each.name)
                 self.bytes_read += each.size
             elif first is not None:
                 plain = decompressed(self._counted([first], chunks), each.name)
                 del first
-                yield from framed(gathered(plain), each.name, self.limit)
+                yield from framed(gathered(plain, self._batch_bytes), each.name, self.limit)
 
     def _counted(self, taken: list[bytes], rest: Iterator[bytes]) -> Chunks:
         while (chunk := taken.pop() if taken else next(rest, None)) is not None:
@@ -77,15 +82,15 @@ def capped(stream: FrameStream, name: str) -> FrameStream:
         raise
 
 
-def _chunks_of(each: Input) -> Chunks:
+def chunks_of(each: Input, size: int) -> Chunks:
     if is_url(each.name):
         from stream.storage.remote import remote_chunks
 
         return remote_chunks(each)
-    return local_chunks(each.name)
+    return local_chunks(each.name, size)
 
 
-def _open_seekable(each: Input) -> IO[bytes]:
+def open_seekable(each: Input) -> IO[bytes]:
     if is_url(each.name):
         from stream.storage.remote import open_remote
 

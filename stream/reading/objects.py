@@ -60,16 +60,20 @@ def weight_of(raw: Raw) -> int:
     return 64 + (len(raw) if isinstance(raw, bytes) else 0)
 
 
-def iterable_frames(items: Any, limit: int, loop_token: Any) -> FrameStream:
-    with closing(drawn(items, lambda item: to_raw(item, limit), weight_of, loop_token)) as groups:
+def iterable_frames(items: Any, limit: int, loop_token: Any, batch_bytes: int) -> FrameStream:
+    with closing(drawn(items, lambda item: to_raw(item, limit), weight_of, loop_token, batch_bytes)) as groups:
         yield from numbered(groups)
 
 
 def drawn(
-    items: Iterable[Any] | AsyncIterable[Any], convert: Callable[[Any], Item], weigh: Callable[[Item], int], loop: Any
+    items: Iterable[Any] | AsyncIterable[Any],
+    convert: Callable[[Any], Item],
+    weigh: Callable[[Item], int],
+    loop: Any,
+    batch_bytes: int = CHUNK_BYTES,
 ) -> Generator[list[Item], None, None]:
     """Groups of converted items. They are drawn on the side, since only that shows whether the next is slow to come."""
-    channel = Channel(CHUNK_BYTES, weigh)
+    channel = Channel(batch_bytes, weigh)
     if isinstance(items, Iterable) and (loop is None or not isinstance(items, AsyncIterable)):
         job = Job("user", lambda: channel.fill(convert(item) for item in items), channel.close)
     elif loop is None:

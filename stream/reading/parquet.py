@@ -7,7 +7,6 @@ from typing import IO, Any
 from stream.errors import BadRecord, DataError, import_extra
 from stream.reading.framing import Raw
 from stream.reading.objects import to_raw
-from stream.storage.local import CHUNK_BYTES
 
 MAGIC = b"PAR1"
 # A dictionary-encoded row can be far larger than the file says, so few are decoded at once.
@@ -24,21 +23,23 @@ class RestoredRow(bytes):
     stored: bytes
 
 
-def parquet_rows(file: IO[bytes], name: str, choose: ChooseColumns, limit: int) -> Iterator[list[Raw]]:
+def parquet_rows(
+    file: IO[bytes], name: str, choose: ChooseColumns, limit: int, batch_bytes: int
+) -> Iterator[list[Raw]]:
     arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
     try:
-        table = parquet.ParquetFile(file, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True)
+        table = parquet.ParquetFile(file, buffer_size=batch_bytes, pre_buffer=False, page_checksum_verification=True)
         encoder = _RowEncoder(table.schema_arrow, choose, limit)
         records: list[Raw] = []
         size = 0
         for group in range(table.num_row_groups):
             facts = table.metadata.row_group(group)
-            rows = max(1, min(_MOST_ROWS, CHUNK_BYTES * facts.num_rows // max(facts.total_byte_size, 1)))
+            rows = max(1, min(_MOST_ROWS, batch_bytes * facts.num_rows // max(facts.total_byte_size, 1)))
             for batch in table.iter_batches(rows, [group], encoder.columns, use_threads=False):
                 for row in _rows(batch):
                     records.append(raw := encoder.encode(row) if isinstance(row, dict) else row)
                     size += len(raw) if isinstance(raw, bytes) else 1
-                    if size >= CHUNK_BYTES:
+                    if size >= batch_bytes:
                         yield records
                         records, size = [], 0
         yield records

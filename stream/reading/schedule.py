@@ -106,6 +106,8 @@ def resumed(listed: list[Input], new: list[Input], settings: Settings, past: Pas
             _require_same_size(was, waiting[was.name].popleft(), past.repaired)
             is_done = was.done and not (each.name == QUEUE and (settings.append or not past.is_complete))
             starts.append(was if is_done else replace(was, size=each.size, stamp=each.stamp, done=False))
+            if past.is_complete and not was.done:  # The run ended before its input did.
+                continue
             if not is_done or each.stamp is None or (each.size, each.stamp) != (was.size, was.stamp):
                 unread[index] = each
                 sealed |= {index} if is_done else set()

@@ -5,9 +5,10 @@ from typing import Any, Unpack
 
 from anyio.lowlevel import current_token
 
-from stream.errors import Stopped
+from stream.errors import SettingsError, Stopped
 from stream.model.stats import Stats
 from stream.options import Options
+from stream.recipes import Recipe
 from stream.running.host import Host
 from stream.running.iterator import PackRun
 from stream.running.outputs import run_to_file, run_to_folder
@@ -16,23 +17,32 @@ from stream.settings import PathLike, Settings
 from stream.threads import Job
 
 _Write = Callable[[Any, Settings, PathLike, Host], Stats]
+_RecipeFile = PathLike | Recipe | None
 _OnCommit = Callable[[Any], object] | None
 
 
-def pack(source: Any, settings: Settings | None = None, **options: Unpack[Options]) -> PackRun:
+def pack(
+    source: Any = None, settings: Settings | None = None, *, recipe: _RecipeFile = None, **options: Unpack[Options]
+) -> PackRun:
     """Pack `source` into bins, while it is still being read.
 
     `source` is a path, glob, folder, URL or "-", a list of those, or a sync or async iterable of dicts. For a queue
     it is a function that is given a cursor, or at first None, and yields the (cursor, record) pairs that follow it.
+    It may also be a `Recipe`, or None where `recipe` names a file of one.
     """
-    return PackRun(source, Settings.of(options, settings))
+    return PackRun(*_resolved(source, recipe, settings, options))
 
 
 async def pack_to_file(
-    source: Any, output: PathLike, settings: Settings | None = None, **options: Unpack[Options]
+    source: Any,
+    output: PathLike,
+    settings: Settings | None = None,
+    *,
+    recipe: _RecipeFile = None,
+    **options: Unpack[Options],
 ) -> Stats:
     """Pack `source` into one file, which appears only when whole. Its suffix gives the format."""
-    return await _awaited(run_to_file, source, Settings.of(options, settings), output)
+    return await _awaited(run_to_file, *_resolved(source, recipe, settings, options), output)
 
 
 async def pack_to_folder(
@@ -40,6 +50,7 @@ async def pack_to_folder(
     out_dir: PathLike,
     settings: Settings | None = None,
     *,
+    recipe: _RecipeFile = None,
     on_commit: _OnCommit = None,
     **options: Unpack[Options],
 ) -> Stats:
@@ -47,14 +58,19 @@ async def pack_to_folder(
 
     If `source` is a queue, `on_commit` is given each cursor up to which its records are safe. It may be async.
     """
-    return await _awaited(run_to_folder, source, Settings.of(options, settings), out_dir, on_commit)
+    return await _awaited(run_to_folder, *_resolved(source, recipe, settings, options), out_dir, on_commit)
 
 
 def pack_to_file_sync(
-    source: Any, output: PathLike, settings: Settings | None = None, **options: Unpack[Options]
+    source: Any,
+    output: PathLike,
+    settings: Settings | None = None,
+    *,
+    recipe: _RecipeFile = None,
+    **options: Unpack[Options],
 ) -> Stats:
     """`pack_to_file` as a plain call."""
-    return _blocking(run_to_file, source, Settings.of(options, settings), output)
+    return _blocking(run_to_file, *_resolved(source, recipe, settings, options), output)
 
 
 def pack_to_folder_sync(
@@ -62,11 +78,22 @@ def pack_to_folder_sync(
     out_dir: PathLike,
     settings: Settings | None = None,
     *,
+    recipe: _RecipeFile = None,
     on_commit: _OnCommit = None,
     **options: Unpack[Options],
 ) -> Stats:
     """`pack_to_folder` as a plain call. A KeyboardInterrupt checkpoints."""
-    return _blocking(run_to_folder, source, Settings.of(options, settings), out_dir, on_commit)
+    return _blocking(run_to_folder, *_resolved(source, recipe, settings, options), out_dir, on_commit)
+
+
+def _resolved(source: Any, recipe: _RecipeFile, settings: Settings | None, options: Options) -> tuple[Any, Settings]:
+    if recipe is not None:
+        from stream.recipe_files import load_recipe
+
+        if source is not None:
+            raise SettingsError("a recipe names its own inputs, so the source must be None")
+        source = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+    return source, source.settings(options, settings) if isinstance(source, Recipe) else Settings.of(options, settings)
 
 
 async def _awaited(

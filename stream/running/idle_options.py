@@ -2,11 +2,12 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stream.errors import worded
 from stream.model.batches import Batch
+from stream.recipes import RecipeSource
 from stream.settings import Settings, flag
 
 log = logging.getLogger("stream")
@@ -30,32 +31,39 @@ _DEFAULTS = {declared.name: declared.default for declared in dataclasses.fields(
 
 
 class IdleOptions:
-    """Watches the batches of a run from its start. `settings` are as the user gave them."""
+    """Watches the batches of a run from its start. `settings` are as the user gave them, and `mix` any recipe's."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, mix: Sequence[RecipeSource] = (), place: str = "") -> None:
         self._settings = settings
         self._met: set[str] = set()
         self._has_warned = False
-        self._may_change_kind = bool(settings.transform or settings.after)
+        self._may_change_kind = bool(settings.transform or settings.after or mix)
+        self._place = place
+        base = Settings(tokenizer=settings.tokenizer, pack_size=settings.pack_size, after=settings.after)
+        self._sources = [IdleOptions(each.settings(base), place=f"source {each.name!r}: ") for each in mix]
 
     def watch(self, batch: Batch[Any]) -> None:
         self._met |= batch.met
+        if batch.origin and self._sources:
+            self._sources[batch.origin.source].watch(batch)
         # Fine-tuning shapes may be mixed, so there only the end of the run can tell.
         if batch.lines and batch.shape in ("text", "input_ids") and not self._may_change_kind:
             self.finish()
 
     def finish(self) -> None:
+        for source in self._sources:
+            source.finish()
         if not self._has_warned:
             self._has_warned = True
             for name, cause in self._causes():
                 if cause and getattr(self._settings, name) != _DEFAULTS[name]:
-                    log.warning("%s", worded(f"{flag(name)} has no effect {cause}"))
+                    log.warning("%s", self._place + worded(f"{flag(name)} has no effect {cause}"))
 
     def _causes(self) -> Iterator[tuple[str, object]]:
         """Options, each with why it would have no effect, or with something false."""
         settings = self._settings
         unpacked = settings.pack_size is None and "without --pack-size"
-        yield "seed", not settings.shuffle and "without --shuffle"
+        yield "seed", not (settings.shuffle or settings.validation) and "without --shuffle"
         yield "pad_id", not (settings.pad or settings.align > 1) and "without --pad or --align"
         yield "open_bins", unpacked or (settings.strategy == "sequential" and "under --strategy sequential")
         for name in ("strategy", "max_sequences", "overlong"):

@@ -9,14 +9,14 @@ from typing import Any, Self
 
 from anyio.lowlevel import current_token
 
-from stream.errors import ResumeError, SettingsError, Stopped
+from stream.errors import ResumeError, Stopped
 from stream.formats import layout_for
 from stream.model.bins import Bin, Bins
 from stream.model.stats import Stats
 from stream.reading.queues import cursor_of
 from stream.running import stages
 from stream.running.host import Host
-from stream.running.plan import make_plan
+from stream.running.plan import make_plan, refuse_without_folder
 from stream.running.progress import LogProgress
 from stream.running.run import Run
 from stream.running.wiring import queue
@@ -64,8 +64,7 @@ class PackRun:
     def __init__(self, source: Any, settings: Settings) -> None:
         patterns_of(source)
         layout_for(settings)
-        if settings.append:
-            raise SettingsError("--append needs a folder; use pack_to_folder")
+        refuse_without_folder(settings)
         self._producer = _Producer(source, settings)
         self._host = self._producer.host
         self._in_hand: deque[Bin] = deque()

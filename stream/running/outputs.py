@@ -14,7 +14,7 @@ from stream.model.stats import Stats
 from stream.packing.binning import OpenBins
 from stream.running import stages
 from stream.running.host import Host
-from stream.running.plan import make_plan
+from stream.running.plan import make_plan, refuse_without_folder
 from stream.running.run import Run
 from stream.settings import PathLike, Settings
 from stream.storage.listing import is_queue
@@ -33,8 +33,7 @@ def run_to_file(source: Any, settings: Settings, output: PathLike | None, host: 
     """Pack `source` into `output`, or to stdout for None."""
     settings = with_format(settings, output)
     layout_for(settings)
-    if settings.append:
-        raise SettingsError("--append needs --out-dir")
+    refuse_without_folder(settings)
     if settings.follow and output is not None and is_regular_or_new(output):
         raise SettingsError("under --follow the file of -o would never be whole; use --out-dir or stdout")
     paths = output_paths(output, settings)

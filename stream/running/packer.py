@@ -4,6 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -13,10 +15,12 @@ from stream.formats import layout_for
 from stream.model.batches import Batch
 from stream.model.layout import RowLayout
 from stream.model.positions import InputPosition
-from stream.model.records import Sequence
+from stream.model.records import ID_BYTES, Sequence
 from stream.model.stats import Stats
 from stream.packing.accounting import Account
 from stream.packing.binning import Binner, Group
+from stream.packing.mixing import Mixer
+from stream.running.mix_plan import MixPlan
 from stream.settings import Settings
 from stream.stored.state import Buffers
 from stream.writing.rejects import RejectsFile
@@ -41,20 +45,33 @@ class Packer:
         buffers: Buffers | None = None,
         *,
         sources: bool,
+        mix: MixPlan | None = None,
     ) -> None:
         self._settings = settings
         self._sources = sources
         self._layout = layout or layout_for(settings)
-        self._binner = Binner(settings, self._layout, *((buffers.open, buffers.shuffle) if buffers else ()))
+        self._masked = mix.masked if mix else None
+        # By whether they are for the validation split, which is not shuffled.
+        self._binners = {False: Binner(settings, self._layout, *((buffers.open, buffers.shuffle) if buffers else ()))}
+        if settings.validation:
+            self._binners[True] = Binner(
+                replace(settings, shuffle=0), self._layout, buffers.held_out if buffers else None
+            )
         self._rejects = RejectsFile(settings.rejects, buffers.rejects_bytes if buffers else 0)
         self._positions = None if starts is None else dict(enumerate(starts))
-        self._undelivered = deque(buffers.ready if buffers else ())
+        ready, held_out = (buffers.ready, set(buffers.ready_held_out)) if buffers else ([], set())
+        self._undelivered = deque((place in held_out, group) for place, group in enumerate(ready))
         self._ungathered = list(self._undelivered)
         self._inputs: list[str] = []
         self._input_set = {""}
         self._lock = threading.Lock()
         self._failure: BaseException | None = None
-        self.account = Account(settings, stats)
+        shard, shards = settings.share
+        self._budget = (int(settings.max_tokens) + shards - 1 - shard) // shards if settings.max_tokens else None
+        shares = mix.shares(stats) if mix else []
+        is_mixed = mix or settings.max_tokens or settings.validation
+        self._mixer = Mixer(stats, self._budget, shares, mix.demand.used if mix else None) if is_mixed else None
+        self.account = Account(settings, stats, [share.name for share in shares])
         # A batch has come, so the tokenizer has loaded and is the one that any saved state was made with.
         self.has_begun = False
 
@@ -63,8 +80,8 @@ class Packer:
         with self._lock:
             try:
                 self._take(batch)
-                if flushed := self._binner.is_overdue:
-                    self._complete(self._binner.flush())
+                if flushed := any(binner.is_overdue for binner in self._binners.values()):
+                    self._flush()
             except BaseException as error:  # Half a batch may have been taken, and no snapshot must show that.
                 self._failure = error
                 raise
@@ -73,9 +90,18 @@ class Packer:
 
     def finish(self) -> Iterator["Bins"]:
         self.account.require_some_packed()
+        stats = self.account.stats
         with self._lock:
-            self._complete(self._binner.flush())
+            self._flush()
+            self.account.settle()
+            if self._budget and stats.ended_by != "max_tokens":
+                stats.tokens_short = self._budget - stats.tokens_out + stats.tokens_held_out
         return self._gathered(flushed=False)
+
+    @property
+    def has_enough(self) -> bool:
+        """The run is over, though its input is not."""
+        return self.account.stats.ended_by is not None
 
     def delivered(self, bins: int) -> None:
         for _ in range(bins):
@@ -105,7 +131,11 @@ class Packer:
         with self._lock:
             if self._failure is not None:
                 raise self._failure
-            buffers = Buffers(*self._binner.snapshot(), list(self._undelivered), self._rejects.snapshot())
+            ready = list(self._undelivered)
+            buffers = Buffers(*self._binners[False].snapshot(), [group for _, group in ready], self._rejects.snapshot())
+            if True in self._binners:
+                buffers.held_out = self._binners[True].snapshot()[0]
+                buffers.ready_held_out = [place for place, (held_out, _) in enumerate(ready) if held_out]
             positions, self._positions = self._positions, {} if forget else dict(self._positions)
             return self._layout, self.account.snapshot(), positions, buffers
 
@@ -114,18 +144,34 @@ class Packer:
             self._rejects.close()
 
     def _take(self, batch: Batch[Sequence]) -> None:
-        lengths = batch.columns.lengths
-        sequences, rejects = batch.records, sorted(batch.rejects, key=lambda reject: reject.line)
         if batch.file not in self._input_set:
             self._input_set.add(batch.file)
             self._inputs.append(batch.file)
-        if sequences and not self.account.stats.records_packed:
+        if self._mixer is None:
+            if batch.origin and batch.origin.failure:
+                raise batch.origin.failure
+            lengths = batch.columns.lengths
+            self._count(batch, int(lengths.sum()))
+            self._rejects.append(sorted(batch.rejects, key=lambda reject: reject.line))
+            self._complete(self._binners[False].add(batch.records, (lengths - self._layout.shift).tolist()), False)
+            return
+        mixed = self._mixer.feed(batch)
+        for taken in mixed.batches:
+            self._count(taken, sum([len(each.ids) for each in taken.records]) // ID_BYTES)
+        self._rejects.append(mixed.rejects)
+        for source in mixed.ended:
+            self.account.require_some_packed(source)
+        for held_out, sequences in mixed.runs:
+            self._complete(self._binners[held_out].add(sequences), held_out)
+
+    def _count(self, batch: Batch[Sequence], tokens: int) -> None:
+        if batch.lines and not self.account.stats.records_packed:
             self._settle_layout(batch)
-        self._rejects.append(rejects)
-        self.account.count_batch(batch, int(lengths.sum()), rejects)
-        self._complete(self._binner.add(sequences, (lengths - self._layout.shift).tolist()))
+        self.account.count_batch(batch, tokens)
         if self._positions is not None and batch.progress is not None:
             self._positions[batch.progress.index] = batch.progress.after
+            if batch.progress.after.line:  # Records that are dropped, or another shard's, await a commit too.
+                self._binners[False].start_clock()
 
     def _settle_layout(self, batch: Batch[Sequence]) -> None:
         vocabulary, pad_id = batch.vocabulary, self._settings.pad_id
@@ -133,21 +179,32 @@ class Packer:
             pad_id = (vocabulary and vocabulary.eos_id) or 0
         elif vocabulary and pad_id >= vocabulary.size:
             raise SettingsError(f"--pad-id {pad_id} is outside the vocabulary of {vocabulary.size}")
-        masked = self._layout.pads or (batch.records[0].mask is not None if batch.masked is None else batch.masked)
+        planned = batch.masked if self._masked is None else self._masked
+        masked = self._layout.pads or (batch.records[0].mask is not None if planned is None else planned)
         size = vocabulary.size if vocabulary else None
         self._layout = msgspec.structs.replace(self._layout, pad_id=pad_id, masked=masked, vocab_size=size)
 
-    def _complete(self, bins: list[Group]) -> None:
-        self.account.count_bins(bins, self._layout)
-        self._ungathered += bins
+    def _flush(self) -> None:
+        # The validation split goes first, so that it needs no part of its own after the last of the other.
+        for held_out, binner in reversed(self._binners.items()):
+            self._complete(binner.flush(), held_out)
+
+    def _complete(self, bins: list[Group], held_out: bool) -> None:
+        self.account.count_bins(bins, self._layout, held_out=held_out)
+        marked = [(held_out, group) for group in bins]
+        self._ungathered += marked
         if self._positions is not None:
-            self._undelivered += bins
+            self._undelivered += marked
 
     def _gathered(self, flushed: bool) -> Iterator["Bins"]:
         """A few at a time, since padding can make them far larger than their sequences."""
         from stream.model.bins import gather
 
-        groups, self._ungathered, step = self._ungathered, [], self._layout.run_bins
-        for start in range(0, max(len(groups), 1), step):
-            bins = gather(groups[start : start + step], self._layout, sources=self._sources)
-            yield replace(bins, flushed=flushed and start + step >= len(groups), inputs=self._inputs)
+        marked, self._ungathered, step = self._ungathered, [], self._layout.run_bins
+        runs: list[tuple[bool, list[Group]]] = []
+        for held_out, run in groupby(marked, itemgetter(0)):
+            groups = [group for _, group in run]
+            runs += [(held_out, groups[start : start + step]) for start in range(0, len(groups), step)]
+        for number, (held_out, groups) in enumerate(runs or [(False, [])], 1):
+            bins = gather(groups, self._layout, sources=self._sources)
+            yield replace(bins, flushed=flushed and number >= len(runs), inputs=self._inputs, held_out=held_out)

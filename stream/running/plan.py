@@ -1,29 +1,26 @@
 """What is settled before any record is packed, so that no stage or shard decides it for itself."""
 
-import logging
+import dataclasses
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from stream.errors import ResumeError, SettingsError, printable
-from stream.parsing.parser import Opening, opening_of
-from stream.parsing.shapes import keys_to_read
-from stream.reading.frames import FrameSource
+from stream.errors import ResumeError, SettingsError
+from stream.parsing.parser import Opening
 from stream.reading.schedule import Past, Schedule, following, fresh, resumed
 from stream.reading.shards import BY_RECORD, share_of
+from stream.recipes import Recipe
 from stream.running.appending import new_inputs, recalled
-from stream.settings import PathLike, Settings, Shape
+from stream.running.mix_plan import MixPlan, plan_mix, require_same_mix
+from stream.running.peeking import frame_source, peek
+from stream.settings import PathLike, Settings, Shape, flag
 from stream.storage.inputs import Input
-from stream.storage.listing import is_queue, list_inputs, require_known
+from stream.storage.listing import is_queue, list_inputs, require_known, without_links
 from stream.storage.paths import refuse_overwriting
 from stream.stored.manifest import Manifest, is_complete
 from stream.stored.state import Ledger, as_begun, changes_since
-
-log = logging.getLogger("stream")
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,7 @@ class Plan:
     protected_paths: tuple[PathLike, ...]
     # Where the run before this one ended.
     saved: Ledger | None
+    mix: MixPlan | None = None
 
     def list_inputs(self) -> list[Input]:
         """The files of a feed as they are now."""
@@ -58,20 +56,30 @@ def make_plan(
 ) -> Plan:
     """The plan to go on from `saved`, or else to start as the other shards, the `siblings`, did."""
     earlier = saved or next(iter(siblings), None)
-    settings = as_begun(settings, earlier.settings if earlier else None)
+    given, settings = settings, as_begun(settings, earlier.settings if earlier else None)
     protected_paths += () if settings.rejects is None else (settings.rejects,)
     _refuse_for_shards(source, settings)
+    if saved and (changes := changes_since(saved, settings, is_complete=is_complete(saved))):
+        raise ResumeError(f"the settings changed: {'; '.join(changes)}; go on with the old ones, or start anew")
+    if isinstance(source, Recipe):
+        schedule, mix = plan_mix(source, dataclasses.replace(settings, as_chat=given.as_chat), saved)
+        refuse_overwriting([each.name for each in schedule.listed if each.items is None], protected_paths)
+        return Plan(source, settings, schedule, None, None, protected_paths, saved, mix)
+    if saved:
+        require_same_mix(saved, [])
     listed = _listed(source, settings, earlier, saved)
     refuse_overwriting([each.name for each in listed if each.items is None], protected_paths)
     schedule = fresh(listed, settings) if saved is None else _going_on(listed, settings, saved, siblings)
     shape: Any = settings.given_shape or (saved and saved.stats.shape)
     is_settled = schedule.division.division == BY_RECORD or (saved and saved.stats.records_packed)
-    opening = None if is_settled else _peek(schedule.listed, settings)
+    opening = None if is_settled else peek(schedule.listed, settings)
     return Plan(source, settings, schedule, shape, opening, protected_paths, saved)
 
 
-def frame_source(settings: Settings, loop_token: Any = None) -> FrameSource:
-    return FrameSource(settings, partial(keys_to_read, settings), loop_token)
+def refuse_without_folder(settings: Settings) -> None:
+    for name in ("append", "validation"):
+        if getattr(settings, name):
+            raise SettingsError(f"{flag(name)} needs a folder: --out-dir")
 
 
 def _refuse_for_shards(source: Any, settings: Settings) -> None:
@@ -89,15 +97,13 @@ def _listed(source: Any, settings: Settings, earlier: Ledger | None, saved: Ledg
     # The first release read a file once for each link to it, and a run that began so must go on so.
     if earlier and not is_feed and earlier.plan.listing == share_of(listed, 0, 1)[1].listing:
         return listed
-    if link := next((each for each in listed if each.same_as), None):
-        log.warning("%s", printable(f"{link.name} is {link.same_as} by way of a link; each file is read only once"))
-    return [each for each in listed if each.same_as is None]
+    return without_links(listed)
 
 
 def _going_on(listed: list[Input], settings: Settings, saved: Ledger, siblings: Sequence[Manifest]) -> Schedule:
     has_finished = is_complete(saved)
-    if changes := changes_since(saved, settings, is_complete=has_finished):
-        raise ResumeError(f"the settings changed: {'; '.join(changes)}; go on with the old ones, or start anew")
+    if has_finished and saved.followed and saved.stats.ended_by:  # What else the feed holds no longer matters.
+        return Schedule(listed, saved.inputs, {}, saved.plan, is_finished=True)
     if saved.followed or settings.follow:
         inputs = recalled(saved.inputs, listed, frame_source(settings))
         # A file that failed on its first record may be repaired there.
@@ -114,15 +120,3 @@ def _going_on(listed: list[Input], settings: Settings, saved: Ledger, siblings: 
     if any(other.appends > saved.appends and other.plan != schedule.division for other in siblings):
         raise ResumeError("another shard is appending other inputs than these; give every shard the same")
     return schedule
-
-
-def _peek(listed: list[Input], settings: Settings) -> Opening | None:
-    """Shards that are dealt whole files all look at the first record of the first one, whoever packs it."""
-    if opening := opening_of([], settings.given_shape):
-        return opening
-    for each in listed:
-        with closing(frame_source(settings).frames(each)) as stream:
-            for frames in stream:
-                if opening := opening_of(frames.records, settings.given_shape):
-                    return opening
-    return None

@@ -11,6 +11,7 @@ from stream.errors import ResumeError
 from stream.model.layout import RowLayout
 from stream.model.positions import InputPosition
 from stream.model.stats import Stats
+from stream.reading.mixing import MixReader
 from stream.reading.reader import Reader
 from stream.running.host import Host
 from stream.running.idle_options import IdleOptions
@@ -19,7 +20,7 @@ from stream.running.plan import Plan
 from stream.running.progress import Progress
 from stream.running.user_stages import checked
 from stream.running.wiring import QUEUE_BYTES, Wiring
-from stream.settings import Settings, StageName
+from stream.settings import Settings, Shape, StageName
 from stream.stored.manifest import is_complete
 from stream.stored.state import Buffers, Ledger, RunState, TokenizerFacts, as_begun, tokenizer_change
 from stream.threads import Job
@@ -36,6 +37,8 @@ class Context:
         self.settings = settings
         self.host = host
         self.wiring = Wiring(host)
+        # The settings of each source. Only a recipe has more than one.
+        self.sources = [settings]
 
     @staticmethod
     def of(given: "Settings | Context") -> "Context":
@@ -44,6 +47,10 @@ class Context:
     def tokenizer(self) -> "Tokenizer | None":
         """Blocks while it loads."""
         return load_tokenizer(self.settings)
+
+    def shapes(self) -> list[Shape | None]:
+        """That of each source, as far as it is known before any record comes."""
+        return [self.settings.given_shape]
 
     def then_users(self, name: StageName, items: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
         """The items of the stage `name`, through the user's stage that comes after it, if there is one."""
@@ -71,20 +78,22 @@ class Run(Context):
     ) -> None:
         super().__init__(plan.settings, host)
         self.plan = plan
+        self.sources = [each.settings for each in plan.mix.sources] if plan.mix else self.sources
         self.resumable = resumable
         self.lookahead = lookahead
         saved = plan.saved
-        self.idle_options = None if saved else IdleOptions(given)
-        self.reader: Reader | None = None
+        self.idle_options = None if saved else IdleOptions(given, plan.source.mix if plan.mix else ())
+        self.reader: Reader | MixReader | None = None
         # A finished run is read again only to see that its input is the same, and must keep its list of rejects.
         is_finished = plan.schedule.is_finished
         self.packer = Packer(
-            replace(plan.settings, rejects=None) if is_finished else plan.settings,
+            replace(plan.settings, rejects=None, max_tokens=None, validation=None) if is_finished else plan.settings,
             copy.deepcopy(saved.stats) if saved and not is_finished else Stats(),
             plan.schedule.starts if resumable else None,
             saved.layout if saved and not is_finished else None,
             None if is_finished else buffers,
             sources=wants_sources or plan.settings.sources or "pack" in (plan.settings.after or {}),
+            mix=None if is_finished else plan.mix,
         )
         # A folder's first commit holds no record, so that an input which then fails can still be withdrawn.
         self._start = self.packer.snapshot() if resumable and (saved is None or is_complete(saved)) else None
@@ -99,6 +108,9 @@ class Run(Context):
 
     def tokenizer(self) -> "Tokenizer | None":
         return self._loading.result()
+
+    def shapes(self) -> list[Shape | None]:
+        return [each.shape for each in self.plan.mix.sources] if self.plan.mix else [self.plan.shape]
 
     def _checked(self, tokenizer: "Tokenizer | None") -> "Tokenizer | None":
         saved = self.plan.saved
@@ -151,6 +163,7 @@ class Run(Context):
             followed=schedule.growing,
             inputs=inputs,
             appends=schedule.appends,
+            mix=self.plan.mix.pinned if self.plan.mix else [],
         )
 
     def drive(self, consume: Callable[[], Awaitable[None]]) -> None:

@@ -4,27 +4,31 @@ Each takes the settings, or in a run the context that all its stages share. Betw
 is a step that depends on its batch alone and can be pickled: Parser, Normalizer, Encoder and Fitter.
 """
 
+import logging
 from collections.abc import AsyncGenerator, AsyncIterable, Iterator
 from contextlib import aclosing, closing
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio.lowlevel
 
-from stream.errors import SettingsError, Stopped
+from stream.errors import SettingsError, Stopped, printable, worded
 from stream.formats import layout_for
 from stream.model.batches import Batch
 from stream.model.records import Sequence
 from stream.model.stats import Stats
+from stream.parsing.holding_out import with_held_out
 from stream.parsing.normalizer import Normalizer
 from stream.parsing.parser import Opening, Parser, opening_of
-from stream.reading.reader import Reader
+from stream.parsing.preparing import prepared
 from stream.running.filling import fill
 from stream.running.packer import Packer
-from stream.running.plan import frame_source, make_plan
+from stream.running.plan import make_plan, refuse_without_folder
 from stream.running.run import Context, Run
+from stream.running.sources import Step, by_source, open_reader, shared
 from stream.running.user_stages import transformed
 from stream.running.wiring import queue
-from stream.settings import PathLike, Settings
+from stream.settings import PathLike, Settings, Shape
 from stream.storage.paths import refuse_overwriting
 from stream.threads import closing_async
 from stream.writing.claim import ClaimedFolder
@@ -32,6 +36,8 @@ from stream.writing.file import open_output, output_paths, with_format
 
 if TYPE_CHECKING:
     from stream.model.bins import Bins
+
+log = logging.getLogger("stream")
 
 Batches = AsyncIterable[Batch[Any]]
 Stage = AsyncGenerator[Batch[Any], None]
@@ -54,23 +60,14 @@ async def read(source: Any, settings: Settings | Context) -> Stage:
 
     def work(_: Iterator[Any]) -> Iterator[Batch[Any]]:
         plan = run.plan if run else make_plan(source, context.settings)
-        opening = plan.opening
-
-        def look(records: list[Any]) -> None:
-            """Shards that share a stream all see its first record, though only one of them packs it."""
-            nonlocal opening
-            if opening is None and plan.settings.share[1] > 1:
-                opening = opening_of(records, plan.settings.given_shape)
-
-        frames, checksums = frame_source(plan.settings, loop_token), bool(run and run.resumable)
-        reader = Reader(plan.schedule, plan.settings, frames, plan, look, checksums=checksums)
+        if plan.mix and not run:
+            raise SettingsError("a chain made by hand cannot take a recipe; use stream.pack with the option after")
+        reader, batches = open_reader(plan, loop_token, checksums=bool(run and run.resumable))
         if run:
             run.reader = reader
         elif plan.settings.share[1] > 1:  # So that `write` learns of the other shards' inputs too.
             yield from (Batch(each.label) for each in plan.schedule.listed)
-        with closing(reader.batches()) as batches:
-            for batch in batches:
-                yield batch.changed(**opening._asdict()) if opening else batch
+        yield from batches
 
     async with aclosing(context.then_users("read", context.wiring.in_thread("read", None, work))) as batches:
         async for batch in batches:
@@ -78,18 +75,14 @@ async def read(source: Any, settings: Settings | Context) -> Stage:
 
 
 def parse(batches: Batches, settings: Settings | Context) -> Stage:
-    """Records become `str`, `Completion`, `Chat` or `Tokens`, by their shape. Then `settings.transform` is applied."""
+    """Records become `str`, `Completion`, `Chat` or `Tokens`, by their shape, between `prepare` and `transform`."""
     context = Context.of(settings)
 
     def work(raw_batches: Iterator[Batch[Any]]) -> Iterator[Batch[Any]]:
-        parser = Parser(context.settings)
-        shape = context.plan.shape if isinstance(context, Run) else context.settings.given_shape
+        shapes = context.shapes()
+        step = by_source([_parsing(own, shape) for own, shape in zip(context.sources, shapes, strict=True)])
         for batch in raw_batches:
-            if shape is None and batch.records:
-                opening = Opening(batch.shape) if batch.shape else opening_of(batch.records, None)
-                shape = opening.shape if opening else None
-            for parsed in parser(batch.changed(shape=shape)):
-                yield transformed(parsed, context.settings.transform)
+            yield from step(batch)
 
     return context.then_users("parse", context.wiring.in_thread("parse", batches, work))
 
@@ -99,13 +92,13 @@ def normalize(batches: Batches, settings: Settings | Context) -> Stage:
     context = Context.of(settings)
 
     def work(parsed_batches: Iterator[Batch[Any]]) -> Iterator[Batch[Any]]:
-        tokenizer = context.tokenizer() if context.settings.parse_special else None
+        tokenizer = context.tokenizer() if any(each.parse_special for each in context.sources) else None
         added = [token.content for token in tokenizer.added_tokens] if tokenizer else []
-        normalizer = Normalizer.for_tokenizer(added, context.settings)
+        normalizer = shared(context.sources, partial(Normalizer.for_tokenizer, added))
         for batch in parsed_batches:
             yield from normalizer(batch)
 
-    if not context.settings.normalize:
+    if not any(each.normalize for each in context.sources):
         return context.then_users("normalize", _unchanged(batches))
     return context.then_users("normalize", context.wiring.in_thread("normalize", batches, work))
 
@@ -118,11 +111,11 @@ def tokenize(batches: Batches, settings: Settings | Context) -> Stage:
         import stream.model.bins  # noqa: F401 (NumPy loads while the tokenizer does)
         from stream.encoding.encoder import Encoder
 
-        encoder = Encoder(context.settings, context.tokenizer())
+        encoder = shared(context.sources, partial(Encoder, tokenizer=context.tokenizer()))
         if isinstance(context, Run):  # This tells the later stages that the tokenizer is good, before any input comes.
             yield from encoder(Batch(""))
         for batch in parsed_batches:
-            yield from encoder(batch)
+            yield from encoder(with_held_out(batch, context.settings))
 
     tokenized = context.wiring.in_thread("tokenize", batches, work, outbox=queue(_TOKENIZED_BYTES))
     return context.then_users("tokenize", tokenized)
@@ -139,7 +132,7 @@ def fit(batches: Batches, settings: Settings | Context) -> Stage:
             async for batch in batches:
                 from stream.packing.fitting import Fitter  # By now the stage before has loaded NumPy.
 
-                step = step or Fitter(context.settings, layout_for(context.settings))
+                step = step or shared(context.sources, partial(Fitter, layout=layout_for(context.settings)))
                 for result in step(batch):
                     yield result
 
@@ -152,6 +145,7 @@ def pack(
     """Complete bins, several at a time; iterate over each `Bins` for single ones. The counts go into `stats`."""
     context = Context.of(settings)
     if not isinstance(context, Run):
+        refuse_without_folder(context.settings)
 
         def alone(fitted: Iterator[Batch[Sequence]]) -> "Iterator[Bins]":
             with closing(Packer(context.settings, stats or Stats(), sources=True)) as packer:
@@ -168,12 +162,10 @@ def pack(
 
     def watched(fitted: Iterator[Batch[Sequence]]) -> Iterator[Batch[Sequence]]:
         for batch in fitted:
-            yield batch
             if run.idle_options:
                 run.idle_options.watch(batch)
+            yield batch
             run.report()
-        if run.idle_options:
-            run.idle_options.finish()
 
     def work(fitted: Iterator[Batch[Sequence]]) -> "Iterator[Bins]":
         with closing(run.packer):
@@ -181,6 +173,17 @@ def pack(
                 yield bins
                 if run.host.stop.is_set:
                     raise Stopped
+        if run.idle_options:
+            run.idle_options.finish()
+        if run.stats.tokens_short:
+            log.warning("%s", printable(run.stats.shortfall))
+        if (
+            run.settings.validation
+            and run.settings.share[1] == 1
+            and run.stats.records_packed
+            and not run.stats.records_held_out
+        ):
+            log.warning("%s", worded("no record was held out, so there is no validation split; raise --validation"))
         run.report()
 
     return run.then_users("pack", run.wiring.in_thread("pack", batches, work, inbox))
@@ -224,6 +227,22 @@ def write_parts(runs: "AsyncIterable[Bins]", folder: ClaimedFolder, run: Run) ->
     return run.wiring.in_thread("write", runs, work)
 
 
+def _parsing(settings: Settings, shape: Shape | None) -> Step:
+    """The first record with a known shape decides that of its source, unless the plan has."""
+    parser = Parser(settings)
+
+    def step(raw: Batch[Any]) -> Iterator[Batch[Any]]:
+        nonlocal shape
+        batch = prepared(raw, settings)
+        if shape is None and batch.records:
+            opening = Opening(batch.shape) if batch.shape else opening_of(batch.records, None)
+            shape = opening.shape if opening else None
+        for parsed in parser(batch.changed(shape=shape)):
+            yield transformed(parsed, settings.transform)
+
+    return step
+
+
 async def _unchanged(batches: Batches) -> Stage:
     async with closing_async(batches):
         async for batch in batches:
@@ -233,4 +252,6 @@ async def _unchanged(batches: Batches) -> Stage:
 def _packed(batches: Iterator[Batch[Sequence]], packer: Packer) -> "Iterator[Bins]":
     for batch in batches:
         yield from packer.feed(batch)
+        if packer.has_enough:
+            break
     yield from packer.finish()

@@ -61,6 +61,8 @@ def _identity(item: Any) -> tuple[Any, ...]:
     if isinstance(item, Batch):
         return (
             item.progress,
+            item.origin,
+            item.held_out,
             item.file,
             sorted([*item.lines, *(reject.line for reject in item.rejects)]),
             len(item.lines) - len(item.records),
@@ -68,5 +70,5 @@ def _identity(item: Any) -> tuple[Any, ...]:
     if hasattr(item, "seq_lengths") and hasattr(item, "bounds"):
         trained = None if item.loss_mask is None else int(item.loss_mask.sum())
         sizes = list(item.bounds), item.seq_lengths.tolist(), len(item.input_ids), trained
-        return *sizes, list(item.sources or ()), item.layout, item.flushed
+        return *sizes, list(item.sources or ()), item.layout, item.flushed, item.held_out
     return (None,)

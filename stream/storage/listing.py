@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from stream.errors import DataError, SettingsError, io_errors, printable
+from stream.recipes import Recipe
 from stream.storage.inputs import ITERABLE, QUEUE, UNDER_WAY, Input, is_data
 from stream.storage.paths import PRIVATE_FOLDER, STDIN, is_url
 
@@ -24,7 +25,9 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])
 
 
 def patterns_of(source: Any) -> list[str] | None:
-    """The paths that `source` names, or None where it is an iterable of records or a queue."""
+    """The paths that `source` names, or None where it is an iterable of records, a queue or a recipe."""
+    if isinstance(source, Recipe):
+        return None
     if isinstance(source, str | os.PathLike):
         return [os.fspath(source)]
     if isinstance(source, list | tuple) and source and all(isinstance(each, str | os.PathLike) for each in source):
@@ -41,6 +44,8 @@ def is_queue(source: Any) -> bool:
 
 def list_inputs(source: Any, *, follow: bool = False) -> list[Input]:
     """Each pattern's files in sorted order, and the patterns in the order given. Under `follow` none need exist."""
+    if isinstance(source, Recipe):
+        return [each for one in source.mix for each in list_inputs(one.inputs)]
     patterns = patterns_of(source)
     if patterns is None:
         return [Input(QUEUE if is_queue(source) else ITERABLE, items=source)]
@@ -57,6 +62,12 @@ def list_inputs(source: Any, *, follow: bool = False) -> list[Input]:
             _warn_of_splits(found)
         inputs += found
     return inputs
+
+
+def without_links(listed: list[Input]) -> list[Input]:
+    if link := next((each for each in listed if each.same_as), None):
+        log.warning("%s", printable(f"{link.name} is {link.same_as} by way of a link; each file is read only once"))
+    return [each for each in listed if each.same_as is None]
 
 
 def require_known(source: Any, names: set[str]) -> None:

@@ -18,7 +18,7 @@ IDLE = b""
 Chunks = Generator[bytes, None, None]
 
 
-def local_chunks(name: str) -> Chunks:
+def local_chunks(name: str, size: int = CHUNK_BYTES) -> Chunks:
     """Read to the end. No call blocks for longer than a tick, so a reader of a silent pipe can still be stopped."""
     # Opening a FIFO would otherwise wait for its writer.
     descriptor = os.dup(0) if name == STDIN else os.open(name, os.O_RDONLY | os.O_NONBLOCK)
@@ -32,7 +32,7 @@ def local_chunks(name: str) -> Chunks:
             if not poller.poll(wait * 1000):
                 wait = TICK
                 yield IDLE
-            elif chunk := os.read(descriptor, CHUNK_BYTES):
+            elif chunk := os.read(descriptor, size):
                 wait = 0
                 yield chunk
             else:
@@ -41,7 +41,7 @@ def local_chunks(name: str) -> Chunks:
         os.close(descriptor)
 
 
-def gathered(chunks: Iterator[bytes]) -> Chunks:
+def gathered(chunks: Iterator[bytes], batch_bytes: int = CHUNK_BYTES) -> Chunks:
     """Join small chunks into ones worth a batch, but never hold any back from an idle or failing source."""
     held: list[bytes] = []
     size = 0
@@ -50,7 +50,7 @@ def gathered(chunks: Iterator[bytes]) -> Chunks:
             if chunk:
                 held.append(chunk)
                 size += len(chunk)
-            if held and (size > CHUNK_BYTES * 0.75 or not chunk):
+            if held and (size > batch_bytes * 0.75 or not chunk):
                 whole, held, size = b"".join(held), [], 0
                 yield whole
             if not chunk:

@@ -36,8 +36,11 @@ def write_buffers(buffers: Buffers, draft: Path) -> StoredFile:
 def _entries(buffers: Buffers) -> Iterator[tuple[type, dict[str, Any]]]:
     bins, shuffle = buffers.open, buffers.shuffle
     counts = {"added": bins.added, "emitted": bins.emitted, "rejects_bytes": buffers.rejects_bytes}
-    yield Head, counts | {"generator": shuffle and shuffle.generator}
-    yield from ((OpenBin, {"age": age, "sequences": sequences}) for age, sequences in bins.bins)
+    held = buffers.held_out
+    split = {"held_out": held and (held.added, held.emitted), "ready_held_out": buffers.ready_held_out}
+    yield Head, {**counts, **split, "generator": shuffle and shuffle.generator}
+    for each in filter(None, (bins, held)):
+        yield from ((OpenBin, {"age": age, "sequences": own, "held_out": each is held}) for age, own in each.bins)
     yield from ((Shuffled, {"sequence": sequence}) for sequence in (shuffle.held if shuffle else ()))
     yield from ((ReadyBin, {"sequences": sequences}) for sequences in buffers.ready)
 
@@ -47,10 +50,14 @@ def read_buffers(path: Path) -> Buffers:
     entries = _stored_entries(path)
     head = next(entries)
     shuffle = None if head.generator is None else ShuffleState([], head.generator)
-    buffers = Buffers(OpenBins(head.added, head.emitted, []), shuffle, [], head.rejects_bytes)
+    held = None if head.held_out is None else OpenBins(head.held_out[0], head.held_out[1], [])
+    buffers = Buffers(
+        OpenBins(head.added, head.emitted, []), shuffle, [], head.rejects_bytes, held, head.ready_held_out
+    )
     for entry in entries:
         if isinstance(entry, OpenBin):
-            buffers.open.bins.append((entry.age, [(_own(each[0]), *each[1:]) for each in entry.sequences]))
+            bins = held if held and entry.held_out else buffers.open
+            bins.bins.append((entry.age, [(_own(each[0]), *each[1:]) for each in entry.sequences]))
         elif isinstance(entry, ReadyBin):
             buffers.ready.append(list(map(_own, entry.sequences)))
         elif shuffle is not None:

@@ -65,7 +65,7 @@ def decode_checkpoint(stored: bytes, name: str) -> tuple[Checkpoint, Buffers | N
         if schemas is not version_1:
             return _decode(sealed.checkpoint, schemas.Checkpoint, Checkpoint), None
         inline = _decode(sealed.checkpoint, version_1.Checkpoint, _InlineCheckpoint)
-        return Checkpoint(inline.manifest, None, inline.unfinished), inline.buffers
+        return Checkpoint(inline.manifest, None, [inline.unfinished] if inline.unfinished else []), inline.buffers
 
 
 def damaged(name: str) -> ResumeError:

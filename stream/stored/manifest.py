@@ -1,15 +1,18 @@
 """The files that describe a folder: their names, and what they say."""
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from stream.formats.counts import Counts
 from stream.parsing.shapes import FINE_TUNING
 from stream.storage.paths import PRIVATE_FOLDER
-from stream.stored.state import Ledger, settings_changes, tokenizer_change
+from stream.stored.state import Ledger, mix_changes, settings_changes, tokenizer_change
 
+Split = Literal["train", "validation"]
+
+PART_PREFIXES: dict[Split, str] = {"train": "part", "validation": "validation"}
 MANIFEST_NAME = re.compile(r"manifest(?:-(\d+)-of-(\d+))?\.json")
 
 
@@ -42,11 +45,11 @@ class Names(NamedTuple):
     def journal(self, follows: str) -> str:
         return f"{self.private}/journal-{follows[:32]}.json"
 
-    def part(self, number: int) -> str:
-        return f"part{self.tag}-{number:05d}"
+    def part(self, number: int, split: Split = "train") -> str:
+        return f"{PART_PREFIXES[split]}{self.tag}-{number:05d}"
 
     def is_part(self, name: str) -> bool:
-        return re.match(rf"part{self.tag}-\d+\.", name) is not None
+        return re.match(rf"(part|validation){self.tag}-\d+\.", name) is not None
 
     @classmethod
     def of_manifest(cls, name: str) -> "Names | None":
@@ -62,6 +65,7 @@ class StoredFile(msgspec.Struct):
 
 class Part(Counts, kw_only=True):
     files: list[StoredFile]
+    split: Split = "train"
 
 
 class Manifest(Ledger, kw_only=True):
@@ -86,9 +90,10 @@ class Manifest(Ledger, kw_only=True):
         }
         changes = settings_changes(self.settings | own, other.settings)
         changes += filter(None, [tokenizer_change(self.tokenizer, other.tokenizer, engine=False)])
+        changes += mix_changes(self.mix, other.mix)
         if self.stats.records_packed and other.stats.records_packed:
             shapes = {"fine-tuning" if each.stats.shape in FINE_TUNING else each.stats.shape for each in (self, other)}
-            if len(shapes) > 1 or self.layout.masked != other.layout.masked:
+            if (len(shapes) > 1 and not self.mix) or self.layout.masked != other.layout.masked:
                 changes.append("its records have another shape or mask")
         # Followed shards each see the files of their own moment; `verify` compares what they read.
         listings_differ = self.plan.listing != other.plan.listing and not (self.followed or other.followed)
@@ -104,14 +109,14 @@ def is_complete(ledger: Ledger) -> bool:
 
 
 class Checkpoint(msgspec.Struct):
-    """Replacing this file is the commit. `unfinished` holds the first bins of the next part, after a signal.
+    """Replacing this file is the commit. `unfinished` holds the first bins of each split's next part, after a signal.
 
     One that `follows` another file, which it names by its SHA-256, has only the parts and inputs that changed since.
     """
 
     manifest: Manifest
     buffers: StoredFile | None
-    unfinished: Part | None = None
+    unfinished: list[Part] = []
     follows: str | None = None
     # The index of each of the inputs that changed.
     moved: list[int] = []

@@ -38,6 +38,8 @@ class Ledger(msgspec.Struct, kw_only=True):
     failed_in: str | None = None
     # How many times inputs have been added since the first run finished. `plan` is that of the last time.
     appends: int = 0
+    # For each source of a recipe, its name, weight and epochs, and the options in which it differs from the run.
+    mix: list[dict[str, Any]] = []
 
 
 class Buffers(msgspec.Struct):
@@ -47,6 +49,9 @@ class Buffers(msgspec.Struct):
     shuffle: ShuffleState | None
     ready: list[Group]
     rejects_bytes: int
+    # The open bins of the validation split, and the places in `ready` of its complete ones.
+    held_out: OpenBins | None = None
+    ready_held_out: list[int] = []
 
 
 class RunState(msgspec.Struct, kw_only=True):
@@ -95,6 +100,19 @@ def settings_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]
         f"{flag(name)} was {show(before[name]).decode()} and is now {show(value).decode()}"
         for name, value in after.items()
         if before[name] != value
+    ]
+
+
+def mix_changes(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[str]:
+    """What a bad record does may change for a source, since that alters nothing that was packed."""
+    was, now = ([each["name"] for each in mix] for mix in (before, after))
+    if was != now:
+        return [f"its sources were {', '.join(was) or 'none'} and are now {', '.join(now) or 'none'}"]
+    return [
+        f"{key} of {old['name']!r} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}"
+        for old, new in zip(before, after, strict=True)
+        for key in old | new
+        if key != "on_error" and (key in old, old.get(key)) != (key in new, new.get(key))
     ]
 
 

@@ -3,10 +3,12 @@
 The run's own structs have fields of the same names, and are converted to these on their way out and back.
 """
 
+from typing import Any
+
 from msgspec import Struct
 
 from stream.stored import version_1
-from stream.stored.version_1 import Buffers, File, Part, Sequence
+from stream.stored.version_1 import File, OpenBins, Sequence
 
 
 class Input(version_1.Input, omit_defaults=True):
@@ -15,12 +17,62 @@ class Input(version_1.Input, omit_defaults=True):
     gone: bool = False
     append: int = 0
     cursor: str | None = None
+    source: str | None = None
+
+
+class SourceStats(Struct):
+    records_read: int = 0
+    records_packed: int = 0
+    records_dropped: dict[str, int] = {}
+    records_split: int = 0
+    records_truncated: int = 0
+    records_with_special_text: int = 0
+    records_held_out: int = 0
+    tokens_in: int = 0
+    tokens_out: int = 0
+    tokens_dropped: int = 0
+    tokens_trained: int = 0
+    tokens_held_out: int = 0
+    sequences: int = 0
+    shape: str | None = None
+    bos: str | None = None
+    eos: str | None = None
+    records_noted: dict[str, int] = {}
+    first_noted: dict[str, str] = {}
+    share: float = 0.0
+    loss_share: float = 0.0
+    trained_share: float = 0.0
+    epochs: float | None = None
+    epochs_ended: int = 0
+    bytes_read: int = 0
+    bytes_total: int | None = None
+
+
+class Stats(version_1.Stats):
+    records_held_out: int = 0
+    tokens_held_out: int = 0
+    bins_held_out: int = 0
+    by_source: dict[str, SourceStats] = {}
+    ended_by: str | None = None
+    used_up: str | None = None
+    tokens_short: int = 0
+
+
+class Part(version_1.Part, kw_only=True):
+    split: str = "train"
+
+
+class Buffers(version_1.Buffers):
+    held_out: OpenBins | None = None
+    ready_held_out: list[int] = []
 
 
 class Ledger(version_1.Ledger, kw_only=True):
     format_version: int = 2
+    stats: Stats
     inputs: list[Input]  # type: ignore[assignment]
     appends: int = 0
+    mix: list[dict[str, Any]] = []
 
 
 class Manifest(Ledger, kw_only=True):
@@ -32,7 +84,7 @@ class Manifest(Ledger, kw_only=True):
 class Checkpoint(Struct):
     manifest: Manifest
     buffers: File | None
-    unfinished: Part | None = None
+    unfinished: list[Part] = []
     follows: str | None = None
     moved: list[int] = []
 
@@ -55,12 +107,16 @@ class Head(Struct, tag=True):
     emitted: int
     generator: tuple[int, ...] | None
     rejects_bytes: int
+    # The validation split's `added` and `emitted`, and the places of its bins among the ready ones.
+    held_out: tuple[int, int] | None = None
+    ready_held_out: list[int] = []
 
 
 class OpenBin(Struct, tag=True):
     age: int
     # Each with its size, order and age.
     sequences: list[tuple[Sequence, int, int, int]]
+    held_out: bool = False
 
 
 class Shuffled(Struct, tag=True):

@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -45,6 +46,15 @@ class Tokenizer:
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process loads its own."""
         return Tokenizer, (self._settings,)
+
+    def ending_as(self, settings: Settings) -> "Tokenizer":
+        """The same engines, with the EOS of `settings`."""
+        if settings.eos == self._settings.eos:
+            return self
+        other = object.__new__(Tokenizer)
+        vars(other).update(vars(self), _settings=settings)
+        other.vocabulary = replace(self.vocabulary, eos_id=other._find_eos())
+        return other
 
     def encode(self, texts: list[str], parse_special: bool) -> list[bytes | BadRecord]:
         """Each text's ids as int32 bytes, with no token added, or why it has none."""

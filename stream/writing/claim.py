@@ -22,7 +22,9 @@ from stream.stored.state import as_begun, changes_since, default_part_bins
 from stream.writing.commit import Committer
 from stream.writing.sightings import Sightings
 
-_SHARED_NAMES = re.compile(r"part-\d+-of-\d+-\d+\..*|manifest-\d+-of-\d+\.json|\d+_metadata-\d+-of-\d+\.jsonl")
+_SHARED_NAMES = re.compile(
+    r"(part|validation)-\d+-of-\d+-\d+\..*|manifest-\d+-of-\d+\.json|\d+_metadata-\d+-of-\d+\.jsonl"
+)
 
 
 def folder_settings(settings: Settings) -> Settings:
@@ -94,7 +96,7 @@ def _refuse_foreign(store: Store, location: str, names: Names, reports: list[str
     """Refuse a folder that holds anything but other shards of the same count, unless it is already this run's."""
     own = {Path(path).name for path in reports if os.path.realpath(Path(path).parent) == os.path.realpath(location)}
     for name in own:
-        if MANIFEST_NAME.fullmatch(name) or name.startswith("part-"):
+        if MANIFEST_NAME.fullmatch(name) or name.startswith(("part-", "validation-")):
             raise SettingsError(f"{name} is one of the folder's own names; choose another for --stats or --rejects")
     visible, runs = store.sizes(), store.sizes(PRIVATE_FOLDER)
     counts = {int(match[1] or 1) for run in runs if (match := re.fullmatch(r"run(?:-\d+-of-(\d+))?", run))}
@@ -107,6 +109,8 @@ def _refuse_foreign(store: Store, location: str, names: Names, reports: list[str
         decode_manifest(stored, f"{location}/{names.manifest}")
         return
     for name in sorted(visible):
-        by_sibling = names.shards > 1 and (_SHARED_NAMES.fullmatch(name) or (runs and not name.startswith("part")))
+        by_sibling = names.shards > 1 and (
+            _SHARED_NAMES.fullmatch(name) or (runs and not name.startswith(("part", "validation-")))
+        )
         if not name.startswith(".") and name not in {"lost+found", *own} and (names.is_part(name) or not by_sibling):
             raise ResumeError(f"{location}: holds files that this run did not write, such as {name}; use a new folder")

@@ -12,14 +12,21 @@ from stream.storage.store import Store
 from stream.stored.buffers import read_buffers, write_buffers
 from stream.stored.codec import damaged, decode_checkpoint, encode_checkpoint, encode_manifest
 from stream.stored.journal import digest_of, read_history
-from stream.stored.manifest import Checkpoint, Manifest, Names, Part, StoredFile
+from stream.stored.manifest import Checkpoint, Manifest, Names, Part, Split, StoredFile
 from stream.stored.parts import Digest, checked_files
 from stream.stored.state import Buffers
 from stream.threads import Pacer
 from stream.writing.counting import CountingWriter
 
 # Tells `datasets.load_dataset(folder)` which files hold the data.
-_DATASET_CARD = ".huggingface.yaml", b"configs:\n- config_name: default\n  data_files: part-*\n"
+_CARD_NAME = ".huggingface.yaml"
+_CARD = b"configs:\n- config_name: default\n  data_files: part-*\n"
+_CARD_WITH_VALIDATION = b"""configs:
+- config_name: default
+  data_files:
+  - {split: train, path: part-*}
+  - {split: validation, path: validation-*}
+"""
 # A manifest of up to so many parts and inputs is written at each commit, and a larger one in this share of the time.
 _FEW_ENTRIES = 100
 _MANIFEST_SHARE = 0.005
@@ -39,7 +46,7 @@ class Committer:
         self._head: str | None = None
         self._journal: list[str] = []
         self._manifests = Pacer(_MANIFEST_SHARE)
-        self._has_card = False
+        self._card: bytes | None = None
         self._inline_buffers: Buffers | None = None
         self.last = self._load()
         self._revealed = 0
@@ -94,12 +101,12 @@ class Committer:
         for name in store.sizes(names.private).keys() - kept:
             store.remove(f"{names.private}/{name}")
 
-    def stage(self, writer: CountingWriter, digest: Digest, *, private: bool = False) -> Part:
+    def stage(self, writer: CountingWriter, digest: Digest, split: Split, *, private: bool = False) -> Part:
         """`digest` is that of the first file."""
         files = [digest.describe(writer.files[0]), *(Digest().describe(path) for path in writer.files[1:])]
         for path in writer.files:
             self._store.stage(path, f"{self._names.private}/{path.name}" if private else path.name)
-        return Part(files=files, **msgspec.structs.asdict(writer.counts))
+        return Part(files=files, split=split, **msgspec.structs.asdict(writer.counts))
 
     def stage_buffers(self, buffers: Buffers, scratch: Path) -> StoredFile:
         stored = write_buffers(buffers, draft := scratch / "buffers.tmp")
@@ -150,13 +157,18 @@ class Committer:
         before, self.last = self.last, checkpoint
         for name in _private_files(before) - _private_files(checkpoint) if before else ():
             self._store.remove(f"{self._names.private}/{name}")
-        if not self._has_card and self._store.read(_DATASET_CARD[0]) is None:
-            self._store.replace(*_DATASET_CARD)
-        self._has_card = True
+        if self._card is None:
+            self._card = self._store.read(_CARD_NAME) or self._write_card(_CARD)
         for part in checkpoint.manifest.parts[self._revealed :]:
             for file in part.files:
                 self._store.reveal(file.name)
+            if part.split == "validation" and self._card == _CARD:  # `datasets` refuses a split without files.
+                self._card = self._write_card(_CARD_WITH_VALIDATION)
         self._revealed = len(checkpoint.manifest.parts)
+
+    def _write_card(self, card: bytes) -> bytes:
+        self._store.replace(_CARD_NAME, card)
+        return card
 
     def _publish(self, manifest: Manifest) -> None:
         if FORMATS[manifest.settings["format"]].has_nemo_metadata and manifest.parts:
@@ -167,5 +179,5 @@ class Committer:
 
 
 def _private_files(checkpoint: Checkpoint) -> set[str]:
-    files = [checkpoint.buffers, *(checkpoint.unfinished.files if checkpoint.unfinished else ())]
+    files = [checkpoint.buffers, *(file for part in checkpoint.unfinished for file in part.files)]
     return {file.name for file in files if file}

@@ -1,22 +1,20 @@
 """Writes a run into a folder, part by part, from wherever the last one stopped."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
-from itertools import islice
 from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
 from stream.errors import DataError, ResumeError, StreamError, io_errors
-from stream.formats import FORMATS
-from stream.model.layout import RowLayout
+from stream.formats import layout_for
 from stream.model.positions import InputPosition
 from stream.settings import Settings
-from stream.stored.manifest import Checkpoint, Manifest, Part
-from stream.stored.parts import Digest, read_part
+from stream.stored.manifest import PART_PREFIXES, Checkpoint, Manifest, Part
 from stream.stored.state import PART_TOKENS, Ledger, RunState
 from stream.writing.claim import ClaimedFolder
-from stream.writing.counting import CountingWriter
+from stream.writing.open_part import OpenPart
 
 if TYPE_CHECKING:
     from stream.model.bins import Bins
@@ -44,21 +42,23 @@ class Resumable(Protocol):
 
 
 class PartWriter:
-    """Open bins are never flushed for a checkpoint, and a part is cut only by its size, so kills change no byte."""
+    """Open bins are never flushed for a checkpoint, and a part is cut only by its size, so kills change no byte.
+
+    A part of the validation split ends wherever one of the training split does, so one commit covers both.
+    """
 
     def __init__(self, folder: ClaimedFolder, settings: Settings, run: Resumable, *, is_finished: bool) -> None:
         """A folder that `is_finished` is only tidied."""
         assert settings.format
         self._folder = folder
-        self._format, self._part_bins = settings.format, settings.part_bins
+        self._part_bins = settings.part_bins
         self._run = run
         self._is_finished = is_finished
         self._is_followed = False
         self._committer = folder.committer
-        self._count = len(folder.committer.last.manifest.parts) if folder.committer.last else 0
         self._staged: list[Part] = []
-        self._writer, self._digest = self._next_writer(), Digest()
-        self._layout: RowLayout | None = None
+        self._open = {split: OpenPart(folder, settings.format, split) for split in PART_PREFIXES}
+        self._layout = layout_for(settings)
 
     @property
     def committed(self) -> list[InputPosition]:
@@ -75,28 +75,28 @@ class PartWriter:
             if last is None or (last.manifest.complete and not self._is_finished):
                 self._commit(is_first=True)
             elif not last.manifest.complete:
-                log.info("resuming after %s records and %d parts", f"{last.manifest.stats.records_read:,}", self._count)
-                if last.unfinished is not None:
-                    self._write_again(last.unfinished, last.manifest.layout)
+                records, parts = last.manifest.stats.records_read, len(last.manifest.parts)
+                log.info("resuming after %s records and %d parts", f"{records:,}", parts)
+                for part in last.unfinished:
+                    self._open[part.split].write_again(part, last.manifest.layout)
 
     def write(self, bins: "Bins") -> None:
         assert bins.layout
         self._layout, left = bins.layout, bins
         with self._writing():
             while len(left):
-                room = self._room(left)
+                room = None if bins.held_out else self._room(left)
                 head, left = left.split(len(left) if room is None else room)
-                self._writer.write(head, bins.layout)
-                self._digest.catch_up(self._writer.files[0])
+                self._open["validation" if bins.held_out else "train"].write(head, bins.layout)
                 self._run.delivered(len(head))
                 if room is not None:
-                    self._stage_part()
+                    self._stage_parts()
                     # The next part must be empty at a commit, so its first bins go into the checkpoint.
                     if self._room(left) is None and not (bins.flushed and len(left)):
                         self._commit()
-            if bins.flushed and self._writer.counts.bins:
-                self._stage_part()
-            if self._staged:
+            if bins.flushed:
+                self._stage_parts()
+            if self._staged or (bins.flushed and not self._is_finished and self._run.moved()):
                 self._commit()
             self._committer.refresh()
             if self._is_followed:
@@ -104,24 +104,13 @@ class PartWriter:
 
     def finish(self) -> None:
         with self._writing():
-            if self._writer.counts.bins:
-                self._stage_part()
+            self._stage_parts()
             self._commit(complete=True)
 
     def suspend(self) -> None:
         """Checkpoint in the middle of a part, whose bins so far go into a private file."""
-        writer, last, unfinished = self._writer, self._committer.last, None
-        # The name differs from any other that a checkpoint may still point to, unless the content is the same.
-        stem = f"unfinished-{self._count:05d}-{writer.counts.bins}"
         with self._writing():
-            if last and last.unfinished and last.unfinished.files[0].name.startswith(f"{stem}."):
-                unfinished = last.unfinished
-            elif writer.counts.bins:
-                assert self._layout
-                writer.finish(self._layout)
-                names = zip(writer.files, FORMATS[self._format].part_suffixes, strict=True)
-                writer.files = [file.replace(file.with_name(stem + suffix)) for file, suffix in names]
-                unfinished = self._committer.stage(writer, self._digest, private=True)
+            unfinished = [part.stage_unfinished(self._layout) for part in self._open.values() if part.counts.bins]
             self._commit(unfinished, is_last=True)
 
     def record_failed_input(self, error: DataError) -> None:
@@ -131,47 +120,26 @@ class PartWriter:
                 self._committer.record_failure(error.file)
 
     def close(self) -> None:
-        self._writer.close()
+        for part in self._open.values():
+            part.close()
 
     def _writing(self) -> AbstractContextManager[None]:
         return io_errors(self._folder.location, "write to it")
 
-    def _next_writer(self) -> CountingWriter:
-        name = self._folder.names.part(self._count) + FORMATS[self._format].part_suffixes[0]
-        return CountingWriter(self._format, self._folder.scratch / name, f"{self._folder.location}/{name}")
-
-    def _write_again(self, unfinished: Part, layout: RowLayout) -> None:
-        from stream.model.bins import Bins
-
-        folder = self._folder
-        bins = read_part(folder.store, folder.location, self._format, unfinished, folder.names.private + "/")
-        while True:
-            try:
-                run = list(islice(bins, layout.run_bins))
-            except DataError as error:
-                raise ResumeError(f"the checkpoint is damaged: {error}") from error
-            if not run:
-                break
-            self._writer.write(Bins.join(run), layout)
-
     def _room(self, bins: "Bins") -> int | None:
         """How many of `bins` complete the part, or None if they are too few. Whole records count by their tokens."""
-        counts = self._writer.counts
+        counts = self._open["train"].counts
         if self._part_bins:
             room = self._part_bins - counts.bins
         else:
             room = int(bins.token_bounds().searchsorted(PART_TOKENS - counts.tokens))
         return room if room <= len(bins) else None
 
-    def _stage_part(self) -> None:
-        assert self._layout
-        self._writer.finish(self._layout)
-        self._staged.append(self._committer.stage(self._writer, self._digest))
-        self._count += 1
-        self._writer, self._digest = self._next_writer(), Digest()
+    def _stage_parts(self) -> None:
+        self._staged += [part.stage(self._layout) for part in self._open.values() if part.counts.bins]
 
     def _commit(
-        self, unfinished: Part | None = None, *, is_first: bool = False, complete: bool = False, is_last: bool = False
+        self, unfinished: Sequence[Part] = (), *, is_first: bool = False, complete: bool = False, is_last: bool = False
     ) -> None:
         state, moved = self._run.take_start() if is_first else self._run.take_changes()
         parts, self._staged = self._staged, []
@@ -181,4 +149,6 @@ class PartWriter:
             manifest.rejects_bytes = state.buffers.rejects_bytes
         else:
             buffers = self._committer.stage_buffers(state.buffers, self._folder.scratch)
-        self._committer.commit(Checkpoint(manifest, buffers, unfinished, moved=moved), is_last=is_last or complete)
+        self._committer.commit(
+            Checkpoint(manifest, buffers, list(unfinished), moved=moved), is_last=is_last or complete
+        )

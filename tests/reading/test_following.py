@@ -349,3 +349,18 @@ def test_a_file_at_rest_holds_no_record():
         follower.looks_again()
         held = [each for each in gc.get_objects() if type(each) in (stream.Batch, Frames) and len(each.records)]
     assert len(held) < 10
+
+
+def test_a_file_is_committed_as_done_by_a_shard_that_gets_none_of_it():
+    write("a.jsonl", lines(1))
+    manifest = Path("out/manifest-00001-of-00002.json")
+    with Follower(shard="1/2", max_wait=0) as follower:
+        follower.until(lambda: manifest.exists() and '"done": true' in manifest.read_text())
+
+
+def test_a_bad_first_line_can_be_repaired():
+    write("a.jsonl", b"{junk}\n" + lines(2))
+    with Follower() as follower, pytest.raises(stream.DataError, match="line 1"):
+        follower.until(lambda: False)
+    replace("a.jsonl", lines(1, 2))
+    assert (finish().records_read, packed()) == (2, [1, 2])

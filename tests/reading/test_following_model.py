@@ -136,8 +136,6 @@ class Feed:
             step()
         while self.runs:
             self.stop()
-        for options in self.options:
-            finish(**options)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -157,17 +155,19 @@ def test_no_record_is_silently_lost_or_doubled(seed, tmp_path, monkeypatch):
     try:
         feed.live()
     except stream.DataError as error:
-        if has_no_birth:  # A file that is both renamed and changed cannot be told then.
-            assert re.search("deleted before|replaced|may be", str(error))
-        else:
-            assert re.search("deleted before|replaced, and no longer", str(error))
-            assert feed.was_killed and feed.was_destroyed and feed.options[0]["max_wait"] is None
-        records = packed()
-        assert len(records) == len(set(records))
+        assert re.search("deleted before|replaced|may be", str(error))
+    finally:
+        for run in feed.runs.values():
+            run.__exit__()
+    try:  # A stop that came only from a listing in the middle of a move is over now.
+        for options in feed.options:
+            finish(**options)
+    except stream.DataError as error:
+        has_lost_some = feed.was_killed and feed.was_destroyed and feed.options[0]["max_wait"] is None
+        # With no time of creation, a file that is both renamed and changed cannot be told.
+        assert has_lost_some or has_no_birth, error
+        assert len(packed()) == len(set(packed()))
         print("stopped:", error)
     else:
         assert packed() == feed.written
         assert not list(find_faults(Folder.open("out")))
-    finally:
-        for run in feed.runs.values():
-            run.__exit__()

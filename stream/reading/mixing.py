@@ -1,0 +1,99 @@
+"""Reads the sources of a recipe side by side, each as fast as the mix uses it."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from operator import length_hint
+from typing import NamedTuple
+
+from stream.errors import DataError
+from stream.model.batches import Batch, Origin
+from stream.reading.framing import Raw
+from stream.reading.reader import Reader
+from stream.reading.tracking import Batches
+from stream.storage.local import CHUNK_BYTES
+from stream.threads import TICK
+
+# So many bytes of records may have been read and not yet mixed. The sources divide them by their shares.
+_AHEAD_BYTES = 8 * CHUNK_BYTES
+_LEAST_BYTES = 32 << 10
+_BATCH_BYTES = 1024
+
+
+def batch_bytes_for(share: float) -> int:
+    return max(_LEAST_BYTES, min(CHUNK_BYTES, round(2 * CHUNK_BYTES * share)))
+
+
+class Demand:
+    """How much more of each source may be read. The mix says what it has used, from another thread."""
+
+    def __init__(self, shares: Sequence[float]) -> None:
+        self._room = [max(_LEAST_BYTES, round(_AHEAD_BYTES * share)) for share in shares]
+        self._changed = threading.Condition()
+
+    def wanted(self, sources: Sequence[int]) -> list[int]:
+        """Those of `sources` that have room, or none after a tick."""
+        with self._changed:
+            return self._changed.wait_for(lambda: [each for each in sources if self._room[each] > 0], TICK)
+
+    def sent(self, origin: Origin) -> None:
+        with self._changed:
+            self._room[origin.source] -= _BATCH_BYTES + sum(origin.sizes)
+
+    def used(self, origin: Origin) -> None:
+        with self._changed:
+            self._room[origin.source] += _BATCH_BYTES + sum(origin.sizes)
+            self._changed.notify()
+
+
+class Lane(NamedTuple):
+    """One source. Its inputs come once for each epoch, and are numbered from `first_index` in the whole run."""
+
+    reader: Reader
+    batches: Batches
+    first_index: int
+    inputs_in_epoch: int
+
+
+class MixReader:
+    """The order of its batches depends on timing. The mix does not, since it takes each source's in their own order."""
+
+    def __init__(self, lanes: list[Lane], demand: Demand) -> None:
+        self._lanes = lanes
+        self._demand = demand
+        self.bytes_read = self.bytes_skipped = sum(lane.reader.bytes_skipped for lane in lanes)
+        totals = [lane.reader.bytes_total for lane in lanes]
+        self.bytes_total = None if None in totals else sum(filter(None, totals))
+
+    def batches(self) -> Batches:
+        with ExitStack() as stack:
+            for lane in self._lanes:
+                stack.enter_context(closing(lane.batches))
+            live = list(range(len(self._lanes)))
+            while live:
+                if not (wanted := self._demand.wanted(live)):
+                    yield Batch("")
+                for source in wanted:
+                    batch = self._next(source)
+                    if batch.origin is not None:
+                        self._demand.sent(batch.origin)
+                        if batch.origin.is_end:
+                            live.remove(source)
+                    yield batch
+
+    def _next(self, source: int) -> Batch[Raw]:
+        reader, batches, first_index, inputs_in_epoch = self._lanes[source]
+        read, skipped = reader.bytes_read, reader.bytes_skipped
+        try:
+            batch = next(batches, None)
+        except DataError as error:
+            return Batch("", origin=Origin(source, is_end=True, failure=error))
+        self.bytes_read += reader.bytes_read - read
+        self.bytes_skipped += reader.bytes_skipped - skipped
+        if batch is None:
+            return Batch("", origin=Origin(source, is_end=True))
+        if (progress := batch.progress) is None:
+            return Batch("")
+        origin = Origin(source, progress.index // inputs_in_epoch, batch.lines, list(map(length_hint, batch.records)))
+        return batch.changed(origin=origin, progress=replace(progress, index=first_index + progress.index))

@@ -1,0 +1,55 @@
+"""Estimates how many bytes of records some inputs hold, from a sample of each kind of file."""
+
+from collections import defaultdict
+from contextlib import closing
+from itertools import islice
+from operator import length_hint
+from pathlib import PurePath
+
+from stream.errors import import_extra, io_errors
+from stream.reading import parquet
+from stream.reading.frames import FrameSource, chunks_of, open_seekable
+from stream.reading.objects import to_raw
+from stream.storage.compression import Decompressor
+from stream.storage.inputs import Input
+
+_SAMPLE_BYTES = 1 << 20
+_SAMPLE_RECORDS = 1000
+
+
+def record_bytes(inputs: list[Input], source: FrameSource) -> int | None:
+    """Of a shard's inputs, its own share. None if one of them cannot be measured."""
+    kinds, total = defaultdict(list), 0.0
+    for each in inputs:
+        if isinstance(each.items, list | tuple):
+            sample = each.items[:: len(each.items) // _SAMPLE_RECORDS + 1]
+            mean = sum(length_hint(to_raw(record, source.limit)) for record in sample) / max(len(sample), 1)
+            total += mean * len(each.items) * len(each.residues) / each.stride
+        elif each.size is None:
+            return None
+        else:
+            kinds[PurePath(each.name).suffix].append(each)
+    for files in kinds.values():
+        stored = sum((each.size or 0) * len(each.residues) / each.stride for each in files)
+        total += stored and stored * _expansion(max(files, key=lambda each: each.size or 0), source)
+    return round(total)
+
+
+def _expansion(each: Input, source: FrameSource) -> float:
+    decompressor, stored, plain = Decompressor(each.name), 0, 0
+    with io_errors(each.name, "read it"), closing(chunks_of(each, _SAMPLE_BYTES)) as chunks:
+        for chunk in filter(None, chunks):
+            if not stored and chunk.startswith(parquet.MAGIC):
+                return _parquet_bytes(each, source) / (each.size or 1)
+            stored, plain = stored + len(chunk), plain + sum(map(len, decompressor.feed(chunk)))
+            if stored >= _SAMPLE_BYTES:
+                break
+    return plain / stored if plain else 1
+
+
+def _parquet_bytes(each: Input, source: FrameSource) -> float:
+    with open_seekable(each) as file:
+        with closing(source.parquet_frames(file, each.name)) as stream:
+            sample = [record for frames in islice(stream, 1) for record in frames.records]
+        rows: int = import_extra("pyarrow.parquet", "parquet").read_metadata(file).num_rows
+    return rows * sum(map(length_hint, sample)) / max(len(sample), 1)

@@ -1,0 +1,90 @@
+"""Several sources, each with its own options, and the shares in which they are mixed."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from stream.errors import SettingsError, unknown_name
+from stream.options import Options, SourceOptions
+from stream.settings import Settings
+
+MOST_EPOCHS = 10_000
+SOURCE_KEYS = ("name", "inputs", "weight", "epochs", *SourceOptions.__annotations__)
+
+# A source that sets one option of a group inherits none of the others, which could contradict it.
+_GROUPS = (
+    ("shape", "text_field", "prompt_field", "completion_field", "messages_field"),
+    ("bos", "no_bos"),
+    ("eos", "no_eos"),
+)
+_DEFAULTS: dict[str, Any] = {declared.name: declared.default for declared in dataclasses.fields(Settings)}
+
+
+class RecipeSource:
+    """`inputs` are what `stream.pack` takes. `weight` is a share of the tokens, and `epochs` the most times it is read.
+
+    `options` are those about records, for this source alone.
+    """
+
+    def __init__(
+        self, name: str, inputs: Any, *, weight: float | None = None, epochs: int = 1, **options: Unpack[SourceOptions]
+    ) -> None:
+        self.name = name
+        self.inputs = inputs
+        self.weight = weight
+        self.epochs = epochs
+        if not isinstance(name, str) or not name:
+            raise SettingsError(f"a source's name must be text, not {name!r}")
+        try:
+            for key in options:
+                if key not in SOURCE_KEYS:
+                    is_for_run = f"{key!r} is an option of the whole run, not of one source"
+                    raise SettingsError(is_for_run if key in _DEFAULTS else unknown_name("key", key, SOURCE_KEYS))
+            if weight is not None and not (
+                type(weight) is not bool and isinstance(weight, int | float) and 0 < weight < math.inf
+            ):
+                raise SettingsError(f"weight must be a number above 0, not {weight!r}")
+            if type(epochs) is not int or not 1 <= epochs <= MOST_EPOCHS:
+                raise SettingsError(f"epochs must be a whole number from 1 to {MOST_EPOCHS}, not {epochs!r}")
+            checked = Settings(**options)
+        except SettingsError as error:
+            raise SettingsError(f"source {name!r}: {error}") from None
+        self.options = {key: getattr(checked, key) for key in options}
+
+    def settings(self, base: Settings) -> Settings:
+        cleared = {key: _DEFAULTS[key] for group in _GROUPS if self.options.keys() & group for key in group}
+        return dataclasses.replace(base, **cleared | self.options)
+
+
+class Recipe:
+    """A source for `stream.pack` and the writers. `options` are any of theirs, which their own keywords override."""
+
+    def __init__(self, mix: Sequence[RecipeSource], **options: Unpack[Options]) -> None:
+        self.mix = tuple(mix)
+        if not self.mix or not all(isinstance(each, RecipeSource) for each in self.mix):
+            raise SettingsError("a recipe's mix must be a list of one or more sources")
+        [(name, count)] = Counter(each.name for each in self.mix).most_common(1)
+        if count > 1:
+            raise SettingsError(f"{count} sources are named {name!r}")
+        unweighted = [each.name for each in self.mix if each.weight is None]
+        if 0 < len(unweighted) < len(self.mix):
+            raise SettingsError(f"source {unweighted[0]!r} has no weight; give every source one, or none")
+        checked = Settings.of(options)
+        self.options = {key: getattr(checked, key) for key in options}
+
+    def settings(self, options: Mapping[str, Any], given: Settings | None = None) -> Settings:
+        """The recipe's own options, under those of `given` that are not defaults, under `options`."""
+        merged = dict(self.options)
+        for layer in (
+            {key: value for key, value in vars(given or Settings()).items() if value != _DEFAULTS[key]},
+            options,
+        ):
+            merged = {
+                key: value
+                for key, value in merged.items()
+                if not any(key in group and layer.keys() & group for group in _GROUPS[1:])
+            }
+            merged |= layer
+        return Settings.of(merged)

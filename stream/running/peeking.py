@@ -1,0 +1,39 @@
+"""Looks at the first record of some inputs, ahead of a run."""
+
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from stream.parsing.parser import Opening
+from stream.parsing.preparing import first_opening
+from stream.parsing.shapes import keys_to_read
+from stream.reading.frames import FrameSource
+from stream.reading.objects import to_raw
+from stream.settings import Settings
+from stream.storage.inputs import Input
+from stream.storage.local import CHUNK_BYTES
+
+_PEEK_BYTES = 64 << 10
+
+
+def frame_source(settings: Settings, loop_token: Any = None, batch_bytes: int = CHUNK_BYTES) -> FrameSource:
+    return FrameSource(settings, partial(keys_to_read, settings), loop_token, batch_bytes)
+
+
+def peek(listed: list[Input], settings: Settings) -> Opening | None:
+    """Shards that are dealt whole files all look at the first record of the first one, whoever packs it.
+
+    None if no record decides before a stream comes, which could not be read again.
+    """
+    if opening := first_opening([], settings):
+        return opening
+    for each in listed:
+        if isinstance(each.items, list | tuple):
+            return first_opening((to_raw(record, settings.max_record_bytes) for record in each.items), settings)
+        if each.is_stream:
+            return None
+        with closing(frame_source(settings, batch_bytes=_PEEK_BYTES).frames(each)) as stream:
+            for frames in stream:
+                if opening := first_opening(frames.records, settings):
+                    return opening
+    return None

@@ -1,0 +1,70 @@
+"""Reads a plan's sources, and takes each one's batches through its own step."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+from stream.errors import DataError
+from stream.model.batches import Batch, Origin
+from stream.parsing.parser import Opening
+from stream.parsing.preparing import first_opening
+from stream.reading.mixing import Demand, Lane, MixReader, batch_bytes_for
+from stream.reading.reader import Reader
+from stream.reading.schedule import Schedule
+from stream.reading.tracking import Batches
+from stream.running.peeking import frame_source
+from stream.running.plan import Plan
+from stream.settings import Settings
+from stream.storage.local import CHUNK_BYTES
+
+Step = Callable[[Batch[Any]], Iterable[Batch[Any]]]
+
+
+def open_reader(plan: Plan, loop_token: Any, *, checksums: bool) -> tuple[Reader | MixReader, Batches]:
+    def opened(schedule: Schedule, settings: Settings, opening: Opening | None, size: int) -> tuple[Reader, Batches]:
+        def look(records: list[Any]) -> None:
+            """Shards that share a stream all see its first record, though only one of them packs it."""
+            nonlocal opening
+            if opening is None and settings.share[1] > 1:
+                opening = first_opening(records, settings)
+
+        def batches() -> Batches:
+            with closing(reader.batches()) as own:
+                for batch in own:
+                    yield batch.changed(**opening._asdict()) if opening else batch
+
+        reader = Reader(schedule, settings, frame_source(settings, loop_token, size), plan, look, checksums=checksums)
+        return reader, batches()
+
+    if plan.mix is None:
+        return opened(plan.schedule, plan.settings, plan.opening, CHUNK_BYTES)
+    lanes, first_index = [], 0
+    for each in plan.mix.sources:
+        count = len(each.schedule.starts)
+        reader, batches = opened(each.schedule, each.settings, each.opening, batch_bytes_for(each.share))
+        lanes.append(Lane(reader, batches, first_index, count // each.source.epochs))
+        first_index += count
+    # A finished run only checks its inputs, and has no mix to ask for them.
+    mixed = MixReader(lanes, Demand([2**40] * len(lanes)) if plan.schedule.is_finished else plan.mix.demand)
+    return mixed, mixed.batches()
+
+
+def by_source(steps: list[Step]) -> Step:
+    def step(batch: Batch[Any]) -> Iterator[Batch[Any]]:
+        try:
+            yield from steps[batch.origin.source if batch.origin else 0](batch)
+        except DataError as error:
+            if batch.origin is None:
+                raise
+            yield Batch("", origin=Origin(batch.origin.source, is_end=True, failure=error))
+
+    return step
+
+
+def shared(sources: list[Settings], make: Callable[[Settings], Step]) -> Step:
+    """For a step that depends on its batch alone, so that sources with equal settings can share one."""
+    steps: list[Step] = []
+    for settings in sources:
+        first = sources.index(settings)
+        steps.append(steps[first] if first < len(steps) else make(settings))
+    return by_source(steps)

@@ -1,0 +1,80 @@
+"""The part of one split that is being written."""
+
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from stream.errors import DataError, ResumeError
+from stream.formats import FORMATS
+from stream.formats.counts import Counts
+from stream.model.layout import RowLayout
+from stream.settings import FormatName
+from stream.stored.manifest import Part, Split
+from stream.stored.parts import Digest, read_part
+from stream.writing.claim import ClaimedFolder
+from stream.writing.counting import CountingWriter
+
+if TYPE_CHECKING:
+    from stream.model.bins import Bins
+
+
+class OpenPart:
+    """It is the next after those that are committed, and `stage` makes it the one after that."""
+
+    def __init__(self, folder: ClaimedFolder, format: FormatName, split: Split) -> None:
+        self._folder = folder
+        self._format = format
+        self._split = split
+        last = folder.committer.last
+        self._number = sum(part.split == split for part in last.manifest.parts) if last else 0
+        self._begin()
+
+    @property
+    def counts(self) -> Counts:
+        return self._writer.counts
+
+    def write(self, bins: "Bins", layout: RowLayout) -> None:
+        self._writer.write(bins, layout)
+        self._digest.catch_up(self._writer.files[0])
+
+    def stage(self, layout: RowLayout) -> Part:
+        self._writer.finish(layout)
+        part = self._folder.committer.stage(self._writer, self._digest, self._split)
+        self._number += 1
+        self._begin()
+        return part
+
+    def stage_unfinished(self, layout: RowLayout) -> Part:
+        """Its bins so far, as a private file. Nothing more can be written."""
+        writer, committer = self._writer, self._folder.committer
+        # The name differs from any other that a checkpoint may still point to, unless the content is the same.
+        stem = f"unfinished-{self._split}-{self._number:05d}-{writer.counts.bins}"
+        for part in committer.last.unfinished if committer.last else ():
+            if part.files[0].name.startswith(f"{stem}."):
+                return part
+        writer.finish(layout)
+        names = zip(writer.files, FORMATS[self._format].part_suffixes, strict=True)
+        writer.files = [file.replace(file.with_name(stem + suffix)) for file, suffix in names]
+        return committer.stage(writer, self._digest, self._split, private=True)
+
+    def write_again(self, unfinished: Part, layout: RowLayout) -> None:
+        from stream.model.bins import Bins
+
+        folder = self._folder
+        bins = read_part(folder.store, folder.location, self._format, unfinished, folder.names.private + "/")
+        while True:
+            try:
+                run = list(islice(bins, layout.run_bins))
+            except DataError as error:
+                raise ResumeError(f"the checkpoint is damaged: {error}") from error
+            if not run:
+                break
+            self.write(Bins.join(run), layout)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _begin(self) -> None:
+        folder = self._folder
+        name = folder.names.part(self._number, self._split) + FORMATS[self._format].part_suffixes[0]
+        self._writer = CountingWriter(self._format, folder.scratch / name, f"{folder.location}/{name}")
+        self._digest = Digest()
