@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
@@ -22,7 +23,7 @@ from stream.storage.local import local_chunks
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECTIONS = ["peers", "shapes", "engines", "normalizers", "chat", "turns", "packing", "density", "memory"]
-SECTIONS += ["folders", "files", "commits", "following", "states"]
+SECTIONS += ["folders", "files", "commits", "following", "states", "recipes"]
 CHAT_ROWS, PEER_CHAT_ROWS = 45_000, 2_100
 
 
@@ -233,6 +234,49 @@ class Benchmark:
             run = Contender("files", self.pack("--out-dir out", file=shlex.quote(str(folder)))).run()
             rows.append([f"{count:,}", f"{run.seconds:.1f}", f"{run.megabytes:.0f}"])
         table("Files of one record, to a folder", ["Files", "Seconds", "Peak MB"], rows)
+
+    def recipes(self) -> None:
+        """The corpus is dealt out to the sources, and every run stops at the same budget."""
+        contenders = []
+        for weights in ([1], [7, 2, 1], [1] * 200):
+            names = [f"{len(weights)}-{source}" for source in range(len(weights))]
+            with ExitStack() as stack:
+                files = [stack.enter_context((self.work / f"{name}.jsonl").open("wb")) for name in names]
+                sizes = [0] * len(weights)
+                for record in records(self.arguments.file):
+                    source = min(range(len(weights)), key=lambda source: sizes[source] / weights[source])
+                    sizes[source] += files[source].write(json.dumps(record, ensure_ascii=False).encode() + b"\n")
+            for name in names:
+                plain = self.work / f"{name}.jsonl"
+                plain.with_suffix(".zst").write_bytes(zstandard.compress(plain.read_bytes()))
+            for suffix in (".jsonl", ".zst"):
+                mix = [
+                    {"name": name, "inputs": name + suffix, "weight": weight, "epochs": 2}
+                    for name, weight in zip(names, weights, strict=True)
+                ]
+                (recipe := self.work / f"{len(weights)}{suffix}.yaml").write_text(json.dumps({"mix": mix}))
+                given = (
+                    f"--recipe {shlex.quote(str(recipe))}"
+                    if len(weights) > 1
+                    else shlex.quote(str(self.work / f"1-0{suffix}"))
+                )
+                contenders.append(
+                    Contender(f"{len(weights)} {suffix}", self.pack("-o out.bin --max-tokens 40M", file=given))
+                )
+        for _ in range(self.arguments.rounds):
+            for each in contenders:
+                each.run()
+        rows = [
+            [
+                *each.name.split(),
+                *(f"{each.over(contenders[place % 2], what):.2f}" for what in ("seconds", "megabytes")),
+                f"{each.median('megabytes'):.0f}",
+            ]
+            for place, each in enumerate(contenders)
+        ]
+        table(
+            "40 million tokens from several sources, over one", ["Sources", "Files", "Time", "Memory", "Peak MB"], rows
+        )
 
     def ingested(self, *arguments: str) -> dict[str, Any]:
         return Contender(arguments[0], self.peer(self.new, *arguments, script="ingestion.py")).run().result

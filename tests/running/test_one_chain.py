@@ -94,9 +94,12 @@ AFFECT_ROWS = {
     "seed": (1, TEXTS, {"shuffle": 8}),
     "format": ("nemo", TEXTS, {}),
     "shard": ("1/3", TEXTS, {}),
+    "max_tokens": (100, TEXTS, {}),
+    "prepare": (lambda record: {"text": record["text"][::-1]}, TEXTS, {}),
 }
 # A Bin always has its sources. `follow` and `max_wait` decide only when the input, or a bin, is taken to have ended.
-LEAVE_ROWS = {"engine", "rejects", "sources", "part_bins", "append", "follow", "max_wait"}
+# `validation` is only for folders.
+LEAVE_ROWS = {"by_file", "validation", "engine", "rejects", "sources", "part_bins", "append", "follow", "max_wait"}
 
 
 def test_every_option_is_covered_or_known_to_leave_rows_alone():
