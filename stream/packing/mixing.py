@@ -2,7 +2,7 @@
 
 With weights, the next record comes from a source that is not ahead of its share: the one whose next record is due
 first. This is worst-case fair queueing (Bennett and Zhang, 1996), and it keeps every source within one longest record
-of its share. Always taking the source that is furthest behind does not, from four sources on.
+of its share. Always taking the source that is furthest behind does not, from three sources on.
 
 Without weights, the next record comes from the source that has read the least of itself.
 

@@ -11,7 +11,7 @@ from stream.reading.objects import iterable_frames, numbered
 from stream.settings import Settings
 from stream.storage.compression import decompressed
 from stream.storage.inputs import Input
-from stream.storage.local import CHUNK_BYTES, IDLE, Chunks, gathered, local_chunks
+from stream.storage.local import CHUNK_BYTES, IDLE, Chunks, cut, gathered, local_chunks
 from stream.storage.paths import is_url
 
 # With the size of a chunk, this bounds a batch.
@@ -58,6 +58,8 @@ class FrameSource:
             elif first is not None:
                 plain = decompressed(self._counted([first], chunks), each.name)
                 del first
+                if self._batch_bytes < CHUNK_BYTES:  # One block of zstd can be several small batches.
+                    plain = cut(plain, self._batch_bytes)
                 yield from framed(gathered(plain, self._batch_bytes), each.name, self.limit)
 
     def _counted(self, taken: list[bytes], rest: Iterator[bytes]) -> Chunks:

@@ -61,3 +61,8 @@ def gathered(chunks: Iterator[bytes], batch_bytes: int = CHUNK_BYTES) -> Chunks:
         raise
     if held:
         yield b"".join(held)
+
+
+def cut(chunks: Iterator[bytes], size: int) -> Chunks:
+    for chunk in chunks:
+        yield from (chunk[start : start + size] for start in range(0, max(len(chunk), 1), size))
