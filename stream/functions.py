@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+import traceback
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -31,12 +32,18 @@ class FileFunction:
         module.__file__ = self._path
         try:
             exec(compile(self._source, self._path, "exec"), vars(module))
-        except Exception as error:
-            raise ValueError(f"running {self._path} raised {type(error).__name__}: {error}") from error
+        except (Exception, SystemExit) as error:
+            raise ValueError(self.failure(error)) from error
         return getattr(module, self._name, None)  # type: ignore[return-value]
 
     def __call__(self, record: Any) -> Any:
         return self._function(record)
+
+    def failure(self, error: BaseException) -> str:
+        """One line in place of a traceback."""
+        frames = traceback.walk_tb(error.__traceback__)
+        places = [f" line {line}" for frame, line in frames if frame.f_code.co_filename == self._path]
+        return f"{self._path}{''.join(places[-1:])} raised {type(error).__name__}: {error}".removesuffix(": ")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_function"}

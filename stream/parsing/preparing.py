@@ -1,47 +1,78 @@
 """Applies `--prepare` to raw records."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from stream.errors import BadRecord, SettingsError
+from stream.errors import BadRecord, DataError, SettingsError
+from stream.functions import FileFunction
 from stream.model.batches import Batch
 from stream.parsing.parser import Opening, decode_record, opening_of
 from stream.reading.framing import Raw
 from stream.reading.objects import to_raw
 from stream.settings import Settings
 
+# These say nothing about the record, so skipping bad records must not hide them.
+_OWN_FAULTS = (OSError, MemoryError, ImportError, NameError, SystemExit)
+
 
 def prepared(batch: Batch[Raw], settings: Settings) -> Batch[Raw]:
     if settings.prepare is None or not batch.records:
         return batch
     results: list[Raw] = []
-    try:
-        results.extend(_prepared(batch.records, settings))
-    except Exception as error:
-        error.add_note(f"while preparing {batch.file} {batch.unit} {batch.lines[len(results)]}")
-        raise
+    for line, raw in zip(batch.lines, batch.records, strict=True):
+        try:
+            results.append(_prepared(raw, settings))
+        except _WrongResult as error:
+            raise SettingsError(str(error), f"{batch.file}: {batch.unit} {line}: ") from None
+        except (Exception, SystemExit) as error:
+            if isinstance(settings.prepare, FileFunction):
+                raise DataError(settings.prepare.failure(error), batch.file, line, batch.unit) from error
+            error.add_note(f"while preparing {batch.file} {batch.unit} {line}")
+            raise
     return batch.holding(results)
 
 
 def first_opening(raws: Iterable[Raw], settings: Settings) -> Opening | None:
     """What the first record decides, once it is prepared."""
-    return opening_of(raws if settings.prepare is None else _prepared(raws, settings), settings.given_shape)
+    return opening_of(raws if settings.prepare is None else _attempted(raws, settings), settings.given_shape)
 
 
-def _prepared(raws: Iterable[Raw], settings: Settings) -> Iterator[Raw]:
-    prepare: Any = settings.prepare
+class _WrongResult(Exception):
+    pass
+
+
+def _attempted(raws: Iterable[Raw], settings: Settings) -> Iterator[Raw]:
+    # A copy runs the file anew, so a function that drops repeats will not take the first record for one.
+    if isinstance(settings.prepare, FileFunction):
+        settings = replace(settings, prepare=copy.copy(settings.prepare))
     for raw in raws:
-        try:
-            record = raw if isinstance(raw, BadRecord) else decode_record(raw)[0]
-        except BadRecord as bad:
-            record = bad.with_traceback(None)
-        except RecursionError:
-            record = BadRecord("too-deep", "the record is nested too deeply")
-        if isinstance(record, BadRecord):
-            yield record
-        elif (result := prepare(record)) is None:
-            yield BadRecord("prepare", "the prepare function returned None", fault=False)
-        elif isinstance(result, Mapping):
-            yield to_raw(result, settings.max_record_bytes)
-        else:
-            raise SettingsError(f"the function of --prepare must return a dict or None, not {type(result).__name__}")
+        # The run meets the record again, and then knows its line.
+        with suppress(Exception, SystemExit):
+            yield _prepared(raw, settings)
+
+
+def _prepared(raw: Raw, settings: Settings) -> Raw:
+    if isinstance(raw, BadRecord):
+        return raw
+    try:
+        record = decode_record(raw)[0]
+    except BadRecord as bad:
+        return bad.with_traceback(None)
+    except RecursionError:
+        return BadRecord("too-deep", "the record is nested too deeply")
+    prepare: Any = settings.prepare
+    try:
+        result = prepare(record)
+    except Exception as error:
+        if not isinstance(prepare, FileFunction) or isinstance(error, _OWN_FAULTS):
+            raise
+        # An edited file could not resume the run, so there must be another way past the record.
+        return BadRecord("prepare-error", prepare.failure(error))
+    if result is None:
+        return BadRecord("prepare", "the prepare function returned None", fault=False)
+    if not isinstance(result, Mapping):
+        raise _WrongResult(f"the function of --prepare must return a dict or None, not {type(result).__name__}")
+    return to_raw(result, settings.max_record_bytes)
