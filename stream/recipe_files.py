@@ -3,9 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import yaml
@@ -16,6 +17,27 @@ from stream.recipes import SOURCE_KEYS, Recipe, RecipeSource
 from stream.settings import PathLike
 
 _PATH_KEYS = ("chat_template", "prepare", "rejects", "output", "out_dir", "stats")
+# YAML would take a source or folder named no, 2024 or 1.10 for something other than text.
+_TEXT_KEYS = ("name", "inputs", "out_dir")
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Numbers are decimal, as in a flag. To PyYAML, 010 is 8, 70:30 is 4230 and 1e3 is text."""
+
+    def number(self, node: Any) -> int | float | str:
+        text: str = node.value
+        with suppress(ValueError):
+            return int(text)
+        with suppress(ValueError):
+            return int(float(text)) if "e" in text.lower() and float(text).is_integer() else float(text)
+        return text
+
+
+_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"\d+\.?\d*([eE][-+]?\d+)?$"), list("0123456789"))
+_Loader.add_constructor(f"{_TAG}int", _Loader.number)
+_Loader.add_constructor(f"{_TAG}float", _Loader.number)
+_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_yaml_str)
 
 
 class CommandOptions(msgspec.Struct):
@@ -25,12 +47,12 @@ class CommandOptions(msgspec.Struct):
     out_dir: str | None = None
     stats: str | None = None
     ray: str | None = None
-    ray_shards: int | None = None
+    ray_shards: Annotated[int, msgspec.Meta(ge=1)] | None = None
     quiet: bool = False
 
 
 class _Source(msgspec.Struct):
-    name: str | int
+    name: str
     inputs: str | list[str]
     weight: float | None = None
     epochs: int = 1
@@ -46,16 +68,15 @@ def load_recipe(path: PathLike) -> Recipe:
 
 
 def read_recipe(path: PathLike) -> tuple[Recipe, CommandOptions]:
+    path = os.path.expanduser(path)
     folder = os.path.dirname(path)
     try:
-        text = Path(path).read_bytes()
-        _check_keys(yaml.compose(text, yaml.SafeLoader), [*_File.__struct_fields__, *Options.__annotations__])
-        plain = _with_paths(msgspec.yaml.decode(text, type=dict[str, Any]), folder)
-        # Not strict, since YAML takes 1e9 and 5e-3 for text.
+        plain = _with_paths(_decoded(Path(path).read_bytes()), folder)
+        # Not strict, so that a weight may stand in quotes.
         checked = msgspec.convert(plain, _File, strict=False)
         mix = [
             RecipeSource(
-                str(each.name),
+                each.name,
                 [_pattern(folder, one) for one in ([each.inputs] if isinstance(each.inputs, str) else each.inputs)],
                 weight=each.weight,
                 epochs=each.epochs,
@@ -68,12 +89,24 @@ def read_recipe(path: PathLike) -> tuple[Recipe, CommandOptions]:
         raise SettingsError(f"cannot read the recipe: {error.strerror}", f"{path}: ") from None
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise SettingsError(f"bad YAML: {error.problem}", f"{path}: {line}") from None
+        advice = "; a value that starts with * needs quotes" * ("alias" in f"{error.context} {error.problem}")
+        raise SettingsError(f"bad YAML: {error.problem}{advice}", f"{path}: {line}") from None
     except (yaml.YAMLError, msgspec.DecodeError, SettingsError, ValueError, RecursionError) as error:
         raise SettingsError(keywords_in(" ".join(str(error).split())), f"{path}: ") from None
 
 
-def _check_keys(node: Any, known: Iterable[str] | None) -> None:
+def _decoded(text: bytes) -> dict[str, Any]:
+    loader = _Loader(text)
+    root = loader.get_single_node()
+    _check_keys(root, [*_File.__struct_fields__, *Options.__annotations__])
+    plain = root and loader.construct_document(root)
+    mix = plain.get("mix") if isinstance(plain, dict) else None
+    if not isinstance(mix, list) or not all(isinstance(each, dict) for each in mix):
+        raise SettingsError("a recipe needs the key 'mix': a list of sources, each with 'name' and 'inputs'")
+    return plain  # type: ignore[no-any-return]
+
+
+def _check_keys(node: Any, known: Iterable[str]) -> None:
     """YAML's own reader would let the second of two equal keys win, unnoticed."""
     seen = set()
     for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
@@ -81,10 +114,16 @@ def _check_keys(node: Any, known: Iterable[str] | None) -> None:
         if name in seen:
             raise SettingsError(f"line {line}: the key {name!r} comes twice")
         seen.add(name)
-        if known is not None and name not in (*known, "<<", *Options.__annotations__):
+        if name not in (*known, "<<", *Options.__annotations__):
             raise SettingsError(f"line {line}: {unknown_name('key', name, known)}")
-        for source in value.value if name == "mix" and isinstance(value, yaml.SequenceNode) else ():
-            _check_keys(source, SOURCE_KEYS)
+        for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+            if name == "mix" and isinstance(value, yaml.SequenceNode):
+                _check_keys(item, SOURCE_KEYS)
+            elif isinstance(item, yaml.ScalarNode) and item.tag != f"{_TAG}null":
+                if not item.value and name in (*_TEXT_KEYS, *_PATH_KEYS):  # It would stand for the recipe's folder.
+                    raise SettingsError(f"line {line}: {name} is empty")
+                if name in _TEXT_KEYS:
+                    item.tag = f"{_TAG}str"
 
 
 def _rest(keys: dict[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
@@ -94,17 +133,24 @@ def _rest(keys: dict[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
 def _with_paths(keys: dict[str, Any], folder: str) -> dict[str, Any]:
     paths = {key: _path(folder, keys[key]) for key in _PATH_KEYS if isinstance(keys.get(key), str)}
     name = keys.get("tokenizer")
-    if isinstance(name, str) and name != "bytes" and (name.startswith(".") or os.path.exists(_path(folder, name))):
+    if not isinstance(name, str | None):
+        raise SettingsError(f"tokenizer: expected a hub id or a path, not {name!r}")
+    # What lies in the working folder must not stand in for what is missing beside the recipe.
+    if name and name != "bytes" and (name[0] == "." or any(map(os.path.exists, (name, _path(folder, name))))):
         paths["tokenizer"] = os.path.join(folder, os.path.expanduser(name))
     return keys | paths
 
 
-def _path(folder: str, name: str) -> str:
-    is_local = name != "-" and not re.match(r"[\w+.-]+://", name)
-    return os.path.normpath(os.path.join(folder, os.path.expanduser(name))) if is_local else name
+def _path(folder: str, name: str, escape: Callable[[str], str] = str) -> str:
+    if name == "-" or re.match(r"[\w+.-]+://", name):
+        return name
+    # The parent of a linked folder is not the folder that holds the link.
+    if ".." in Path(folder, name).parts and os.path.realpath(folder) != os.path.abspath(folder):
+        folder = os.path.realpath(folder)
+    return os.path.normpath(os.path.join(escape(folder), os.path.expanduser(name)))
 
 
 def _pattern(folder: str, name: str) -> str:
     """The recipe's own folder is never a glob, whatever characters it holds."""
     path = _path(folder, name)
-    return path if os.path.lexists(path) else _path(glob.escape(folder), name)
+    return path if os.path.lexists(path) else _path(folder, name, glob.escape)

@@ -13,7 +13,7 @@ from stream.settings import Settings
 MOST_EPOCHS = 10_000
 SOURCE_KEYS = ("name", "inputs", "weight", "epochs", *SourceOptions.__annotations__)
 
-# A source that sets one option of a group inherits none of the others, which could contradict it.
+# The options that can contradict each other.
 _GROUPS = (
     ("shape", "text_field", "prompt_field", "completion_field", "messages_field"),
     ("bos", "no_bos"),
@@ -54,8 +54,7 @@ class RecipeSource:
         self.options = {key: getattr(checked, key) for key in options}
 
     def settings(self, base: Settings) -> Settings:
-        cleared = {key: _DEFAULTS[key] for group in _GROUPS if self.options.keys() & group for key in group}
-        return dataclasses.replace(base, **cleared | self.options)
+        return dataclasses.replace(base, **_overridden(vars(base), self.options))
 
 
 class Recipe:
@@ -76,15 +75,18 @@ class Recipe:
 
     def settings(self, options: Mapping[str, Any], given: Settings | None = None) -> Settings:
         """The recipe's own options, under those of `given` that are not defaults, under `options`."""
-        merged = dict(self.options)
-        for layer in (
-            {key: value for key, value in vars(given or Settings()).items() if value != _DEFAULTS[key]},
-            options,
-        ):
-            merged = {
-                key: value
-                for key, value in merged.items()
-                if not any(key in group and layer.keys() & group for group in _GROUPS[1:])
-            }
-            merged |= layer
-        return Settings.of(merged)
+        changed = {key: value for key, value in vars(given or Settings()).items() if value != _DEFAULTS[key]}
+        return Settings.of(_overridden(_overridden(self.options, changed), options))
+
+
+def _overridden(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Both sets of options in one. Those of `under` that would contradict `over` go back to their defaults."""
+    merged = {**under, **over}
+    for group in _GROUPS:
+        own = {key: over[key] for key in group if key in over}
+        for key in (under.keys() & group) - own.keys() if own else ():
+            try:
+                Settings(**own, **{key: under[key]})
+            except SettingsError:
+                merged[key] = _DEFAULTS[key]
+    return merged

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Container
+from contextlib import redirect_stdout
 from typing import Any, NoReturn, get_args
 
 import click
@@ -55,7 +56,7 @@ def _settings_flags(shown: Container[str] | None = None) -> Callable[[Command], 
 def _source_and_settings(flags: dict[str, Any]) -> tuple[Any, Settings]:
     """Takes the inputs and the options out of `flags`. A recipe fills in those of the rest that were not given."""
     context, inputs, path = click.get_current_context(), list(flags.pop("inputs")), flags.pop("recipe")
-    given = {name for name in flags if context.get_parameter_source(name) != click.core.ParameterSource.DEFAULT}
+    given = {name for name in flags if context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE}
     options = {each.name: flags.pop(each.name, None) for each in dataclasses.fields(Settings)}
     if path is None:
         if not inputs and os.isatty(0):
@@ -64,12 +65,16 @@ def _source_and_settings(flags: dict[str, Any]) -> tuple[Any, Settings]:
     if inputs:
         raise SettingsError("a --recipe names its own inputs, so it takes no INPUT")
     from stream.recipe_files import read_recipe
+    from stream.storage.paths import refuse_overwriting
 
     recipe, command = read_recipe(path)
     if given & {"output", "out_dir"}:
         given |= {"output", "out_dir"}
     flags |= {name: getattr(command, name) for name in flags.keys() - given if hasattr(command, name)}
-    return recipe, recipe.settings({name: options[name] for name in given & options.keys()})
+    settings = recipe.settings({name: options[name] for name in given & options.keys()})
+    written = [settings.rejects, *map(flags.get, ("output", "stats", "report"))]
+    refuse_overwriting([path], [each for each in written if each])
+    return recipe, settings
 
 
 @streampack.command()
@@ -96,12 +101,14 @@ def pack(**flags: Any) -> None:
     """
     from stream.tokenizer.loading import begin_loading
 
-    source, settings = _source_and_settings(flags)
-    loading = None if flags["ray"] else begin_loading(settings, owns_process=True)
+    # Bins go to the descriptor itself, and what the user's function prints must not land among them.
+    with redirect_stdout(sys.stderr):
+        source, settings = _source_and_settings(flags)
+        loading = None if flags["ray"] else begin_loading(settings, owns_process=True)
 
-    from stream.cli.packing import run_pack
+        from stream.cli.packing import run_pack
 
-    run_pack(source, settings, loading, **flags)
+        run_pack(source, settings, loading, **flags)
 
 
 @streampack.command()
@@ -119,7 +126,9 @@ def lengths(**flags: Any) -> None:
     """
     from stream.cli.lengths import run_lengths
 
-    run_lengths(*_source_and_settings(flags), **flags)
+    flags["output"] = None  # That of a recipe may tell the format, and so what a bin holds.
+    source, settings = _source_and_settings(flags)
+    run_lengths(source, settings, **flags)
 
 
 @streampack.command()

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from stream.model.batches import Batch
 from stream.recipes import Recipe
 from stream.running import stages
 from stream.running.host import Host
@@ -19,12 +20,20 @@ class Lengths:
 
     counts: Counter[int] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
+    # How many have each first token with a loss. Cut before it, a record is lost whole.
+    first_trained: Counter[int] = field(default_factory=Counter)
     is_sample: bool = False
+
+    def add(self, batch: Batch[Any]) -> None:
+        self.counts.update(batch.columns.lengths.tolist())
+        self.dropped.update(reject.reason for reject in batch.rejects)
+        if batch.columns.mask is not None:
+            self.first_trained.update(each.mask.find(1, 1) for each in batch.records if each.mask)
 
 
 def measure(source: Any, settings: Settings, host: Host, sample: int) -> dict[str, Lengths]:
     """Those of each source of a recipe, or under the name "" of plain inputs. Each is read once, up to `sample`."""
-    unused: dict[str, Any] = dict.fromkeys(("rejects", "max_tokens", "validation", "format"))
+    unused: dict[str, Any] = dict.fromkeys(("rejects", "max_tokens", "validation"))
     settings = replace(settings, pack_size=1 << 30, follow=False, append=False, **unused)
     if not isinstance(source, Recipe):
         return {"": _measured(source, settings, host, sample)}
@@ -36,15 +45,14 @@ def _measured(source: Any, settings: Settings, host: Host, sample: int) -> Lengt
 
     async def consume() -> None:
         records = stages.normalize(stages.parse(stages.read(source, run), run), run)
-        async with aclosing(stages.tokenize(records, run)) as batches:
+        async with aclosing(stages.fit(stages.tokenize(records, run), run)) as batches:
             async for batch in batches:
                 room = sample - run.stats.records_read
                 if sample and len(batch.lines) > room:
                     batch, lengths.is_sample = batch.before(batch.lines[room]), True
-                lengths.counts.update(found := batch.columns.lengths.tolist())
-                lengths.dropped.update(reject.reason for reject in batch.rejects)
-                run.stats.records_read += len(found)
-                run.stats.tokens_in += sum(found)
+                run.stats.records_read += len(batch.lines)
+                run.stats.tokens_in += int(batch.columns.lengths.sum())
+                lengths.add(batch)
                 run.report()
                 if lengths.is_sample:
                     return
