@@ -49,7 +49,7 @@ class Origin:
     sizes: list[int] = field(default_factory=list)
     is_end: bool = False
     # A source is read ahead of the mix, and a fault in it counts only if the mix gets that far.
-    failure: DataError | None = None
+    failure: Exception | None = None
 
 
 @dataclass(frozen=True)

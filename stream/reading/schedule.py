@@ -96,7 +96,8 @@ def resumed(listed: list[Input], new: list[Input], settings: Settings, past: Pas
     waiting = _by_name(listed, settings)
     # Whoever takes back the input that failed may take back the rest of that append too.
     is_retreat = past.repaired is not None and not waiting[past.repaired]
-    advice = f"; {_APPEND_ADVICE}" * (past.is_complete and not settings.append)
+    can_append = not (settings.max_tokens or any(was.source for was in past.inputs[:1]))
+    advice = f"; {_APPEND_ADVICE}" * (can_append and past.is_complete and not settings.append)
     starts, unread, sealed = [], {}, set[int]()
     for index, was in enumerate(past.inputs):
         # What an earlier append packed need not be named again, and a stream of its name is another stream.
@@ -127,9 +128,9 @@ def resumed(listed: list[Input], new: list[Input], settings: Settings, past: Pas
             unread[len(starts)] = each
             starts.append(start_of(each, appends))
     elif appends and (is_alone or past.is_complete):
-        _refuse_new([each for each in new if each.label in left])
+        _refuse_new([each for each in new if each.label in left], can_append)
     elif division.listing != past.division.listing:
-        _refuse_new([each for each in new if each.label in left] * is_alone)
+        _refuse_new([each for each in new if each.label in left] * is_alone, can_append)
         raise ResumeError(f"the input changed: its files differ{advice}")
     is_idle = past.is_complete and not (settings.append and new)
     if is_idle or not (is_alone or past.is_complete):
@@ -150,6 +151,6 @@ def _require_same_size(was: InputPosition, each: Input, repaired: str | None) ->
         raise ResumeError(f"the input changed: {each.label} had {was.size} bytes, and now has {each.size}")
 
 
-def _refuse_new(new: list[Input]) -> None:
+def _refuse_new(new: list[Input], can_append: bool) -> None:
     if new:
-        raise ResumeError(f"the input changed: {new[0].label} is new; {_APPEND_ADVICE}")
+        raise ResumeError(f"the input changed: {new[0].label} is new" + f"; {_APPEND_ADVICE}" * can_append)

@@ -102,6 +102,8 @@ def _pinned(source: RecipeSource, given: Settings) -> dict[str, Any]:
     if template := source.options.get("chat_template"):
         with io_errors(template, "read it"):
             own["chat_template"] = hashlib.sha256(Path(template).expanduser().read_bytes()).hexdigest()
+    elif "chat_template" in source.options:
+        own["chat_template"] = None
     return {"name": source.name, "weight": source.weight, "epochs": source.epochs} | own
 
 

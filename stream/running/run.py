@@ -37,8 +37,8 @@ class Context:
         self.settings = settings
         self.host = host
         self.wiring = Wiring(host)
-        # The settings of each source. Only a recipe has more than one.
-        self.sources = [settings]
+        # The settings of each source, by its name. Plain inputs are one source, which has none.
+        self.sources = {"": settings}
 
     @staticmethod
     def of(given: "Settings | Context") -> "Context":
@@ -78,7 +78,7 @@ class Run(Context):
     ) -> None:
         super().__init__(plan.settings, host)
         self.plan = plan
-        self.sources = [each.settings for each in plan.mix.sources] if plan.mix else self.sources
+        self.sources = {each.source.name: each.settings for each in plan.mix.sources} if plan.mix else self.sources
         self.resumable = resumable
         self.lookahead = lookahead
         saved = plan.saved

@@ -1,10 +1,10 @@
 """Reads a plan's sources, and takes each one's batches through its own step."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
-from stream.errors import DataError
+from stream.errors import SettingsError
 from stream.model.batches import Batch, Origin
 from stream.parsing.parser import Opening
 from stream.parsing.preparing import first_opening
@@ -49,22 +49,36 @@ def open_reader(plan: Plan, loop_token: Any, *, checksums: bool) -> tuple[Reader
     return mixed, mixed.batches()
 
 
-def by_source(steps: list[Step]) -> Step:
+def by_source(steps: dict[str, Step]) -> Step:
+    named = list(steps.items())
+
     def step(batch: Batch[Any]) -> Iterator[Batch[Any]]:
+        name, own = named[batch.origin.source if batch.origin else 0]
         try:
-            yield from steps[batch.origin.source if batch.origin else 0](batch)
-        except DataError as error:
-            if batch.origin is None:
+            with _naming(name):
+                yield from own(batch)
+        except Exception as error:
+            if batch.origin is None or isinstance(error, SettingsError):
                 raise
             yield Batch("", origin=Origin(batch.origin.source, is_end=True, failure=error))
 
     return step
 
 
-def shared(sources: list[Settings], make: Callable[[Settings], Step]) -> Step:
+def shared(sources: dict[str, Settings], make: Callable[[Settings], Step]) -> Step:
     """For a step that depends on its batch alone, so that sources with equal settings can share one."""
-    steps: list[Step] = []
-    for settings in sources:
-        first = sources.index(settings)
-        steps.append(steps[first] if first < len(steps) else make(settings))
+    steps: dict[str, Step] = {}
+    for name, settings in sources.items():
+        with _naming(name):
+            steps[name] = next((steps[other] for other in steps if sources[other] == settings), None) or make(settings)
     return by_source(steps)
+
+
+@contextmanager
+def _naming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except SettingsError as error:
+        if source:
+            error.args = (f"source {source!r}: {error}",)
+        raise

@@ -79,8 +79,8 @@ def parse(batches: Batches, settings: Settings | Context) -> Stage:
     context = Context.of(settings)
 
     def work(raw_batches: Iterator[Batch[Any]]) -> Iterator[Batch[Any]]:
-        shapes = context.shapes()
-        step = by_source([_parsing(own, shape) for own, shape in zip(context.sources, shapes, strict=True)])
+        shapes = zip(context.sources.items(), context.shapes(), strict=True)
+        step = by_source({name: _parsing(own, shape) for (name, own), shape in shapes})
         for batch in raw_batches:
             yield from step(batch)
 
@@ -92,13 +92,13 @@ def normalize(batches: Batches, settings: Settings | Context) -> Stage:
     context = Context.of(settings)
 
     def work(parsed_batches: Iterator[Batch[Any]]) -> Iterator[Batch[Any]]:
-        tokenizer = context.tokenizer() if any(each.parse_special for each in context.sources) else None
+        tokenizer = context.tokenizer() if any(each.parse_special for each in context.sources.values()) else None
         added = [token.content for token in tokenizer.added_tokens] if tokenizer else []
         normalizer = shared(context.sources, partial(Normalizer.for_tokenizer, added))
         for batch in parsed_batches:
             yield from normalizer(batch)
 
-    if not any(each.normalize for each in context.sources):
+    if not any(each.normalize for each in context.sources.values()):
         return context.then_users("normalize", _unchanged(batches))
     return context.then_users("normalize", context.wiring.in_thread("normalize", batches, work))
 

@@ -126,6 +126,12 @@ def test_masked_and_unmasked_sources_share_a_run(format):
     assert json.loads(Path("out/manifest.json").read_text())["layout"]["masked"]
 
 
+def test_an_option_that_cannot_be_used_names_its_source():
+    mix = [RecipeSource("good", [{"text": "a"}]), RecipeSource("odd", [{"text": "a"}], eos="zzz")]
+    with pytest.raises(stream.SettingsError, match="source 'odd': eos 'zzz' is not a token"):
+        order(Recipe(mix), tokenizer="bytes")
+
+
 def numbers_in(split, folder="out"):
     return Counter(token for ids in sequences(stream.BinReader(folder, split=split)) for token in ids)
 

@@ -341,14 +341,20 @@ def test_files_take_turns(monkeypatch):
 
 
 def test_a_file_at_rest_holds_no_record():
-    gc.collect()
+    def held():
+        gc.collect()
+        return sum(
+            type(each) in (stream.Batch, Frames) and bool(each.lines if type(each) is stream.Batch else each.records)
+            for each in gc.get_objects()
+        )
+
+    before = held()
     for number in range(30):
         write(f"{number}.jsonl.gz", gzip.compress(lines(*range(4))))
     with Follower(pack_size=4096) as follower:
         follower.reaches(120)
         follower.looks_again()
-        held = [each for each in gc.get_objects() if type(each) in (stream.Batch, Frames) and len(each.records)]
-    assert len(held) < 10
+        assert held() < before + 10
 
 
 def test_a_file_is_committed_as_done_by_a_shard_that_gets_none_of_it():

@@ -141,7 +141,7 @@ def test_the_command_appends_and_says_what_it_added():
 
 
 def test_only_a_folder_can_be_appended_to():
-    with pytest.raises(SettingsError, match="append needs out_dir"):
+    with pytest.raises(SettingsError, match="append needs a folder"):
         stream.pack_to_file_sync(write("a"), "out.jsonl", tokenizer="bytes", pack_size=16, append=True)
     with pytest.raises(SettingsError, match="append needs a folder"):
         stream.pack("in", tokenizer="bytes", pack_size=16, append=True)
