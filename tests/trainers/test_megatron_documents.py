@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import released
-from trainer_kit import EOS, pack_file, pack_folder
+from trainer_kit import EOS, held_out, pack_file, pack_folder
 
 SAMPLE_LENGTH = 64
 DOCUMENTS = range(1, 121)
@@ -19,18 +19,20 @@ def corpus():
     return [{"text": chr(number) * draw.choice([draw.randint(5, 60), draw.randint(70, 400)])} for number in DOCUMENTS]
 
 
-def samples_of(prefix):
+def samples_of(prefix, validation=None):
     """The training and the validation samples of one epoch, each with its last label."""
     module = released.megatron_gpt_dataset()
+    paths = {"blend": ([str(prefix)], None), "split": "90,10,0"}
+    if validation:
+        paths = {"blend_per_split": [([str(prefix)], None), ([str(validation)], None), None]}
     config = module.GPTDatasetConfig(
         random_seed=1234,
         sequence_length=SAMPLE_LENGTH,
-        blend=([str(prefix)], None),
-        split="90,10,0",
         tokenizer=TOKENIZER,
         reset_position_ids=False,
         reset_attention_mask=False,
         eod_mask_loss=False,
+        **paths,
     )
     builder = released.megatron_dataset_builder().BlendedMegatronDatasetBuilder
     train, valid, _ = builder(module.GPTDataset, [None] * 3, lambda: True, config).build()
@@ -60,6 +62,16 @@ def test_whole_records_stay_apart(tmp_path, name):
     # Only the tokens that do not fill a split's last sample go unseen.
     unseen = sum(len(record["text"]) + 1 for record in corpus()) - len(train + valid) * SAMPLE_LENGTH
     assert train and valid and 0 <= unseen <= 2 * SAMPLE_LENGTH
+
+
+def test_each_split_of_a_folder_has_its_own_path(tmp_path):
+    options = {"pack_size": None, "pad_id": None, "part_bins": None, "validation": 0.2}
+    held = held_out(pack_folder(corpus(), tmp_path, tokenizer="bytes", format="megatron", **options))
+    train, valid = samples_of(tmp_path / "part-00000", tmp_path / "validation-00000")
+    assert not jumping(train + valid)
+    assert documents_in(valid) <= held and not documents_in(train) & held
+    unseen = sum(len(record["text"]) + 1 for record in corpus()) - len(train + valid) * SAMPLE_LENGTH
+    assert 0 <= unseen <= 2 * SAMPLE_LENGTH
 
 
 def test_records_cut_to_a_pack_size_are_joined_and_leak_into_validation(tmp_path):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import released
-from trainer_kit import EOS, PACK_SIZE, PADDINGS, make_records, mask_of, pack_file, pack_folder
+from trainer_kit import EOS, PACK_SIZE, PADDINGS, held_out, make_records, mask_of, pack_file, pack_folder
 
 import stream
 
@@ -32,7 +32,7 @@ def batches_of(reader):
     return [reader.collate_fn([reader[row]]) for row in range(len(reader))]
 
 
-def check_batches(batches, records, align=1):
+def check_batches(batches, records, align=1, numbers=None):
     """Cut at the boundaries that attention will use, each stretch is one record and then padding without loss."""
     seen = []
     for batch in batches:
@@ -55,7 +55,7 @@ def check_batches(batches, records, align=1):
                 assert positions == list(range(end - start))
             assert set(tokens[inputs:]) <= {EOS}
             assert not any(mask[inputs:])
-    assert sorted(seen) == list(range(len(records)))
+    assert sorted(seen) == sorted(range(len(records)) if numbers is None else numbers)
 
 
 @pytest.mark.parametrize("padding", PADDINGS, ids=str)
@@ -92,6 +92,31 @@ def test_bridge_opens_a_folder(tmp_path, shards):
     for row in range(len(reader)):
         item = reader[row]
         reader.validate_row(row, item["input_ids"], item["loss_mask"], item["seq_boundaries"][:-1])
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_bridge_keeps_the_splits_apart_by_globs_and_not_by_the_folder(tmp_path, shards):
+    records = make_records()
+    folder = pack_folder(records, tmp_path / "packed", shards, format="bridge", validation=0.3)
+    specs = released.bridge_packing("config").PackedSequenceSpecs(
+        PACK_SIZE,
+        packed_train_data_path=f"{folder}/part-*.parquet",
+        packed_val_data_path=f"{folder}/validation-*.parquet",
+    )
+    held = held_out(folder)
+    check_batches(batches_of(bridge_reader(specs.packed_train_data_path)), records, numbers=set(range(40)) - held)
+    check_batches(batches_of(bridge_reader(specs.packed_val_data_path)), records, numbers=held)
+    check_batches(batches_of(bridge_reader(folder)), records)
+
+
+def test_nemo_reads_one_file_for_each_split(tmp_path):
+    records = make_records()
+    folder = pack_folder(records, tmp_path / "packed", format="nemo", validation=0.3, part_bins=1_000_000)
+    settings = {"pad_cu_seqlens": True, "pad_to_max_length": True}
+    settings["pack_metadata_file_path"] = f"{folder}/{PACK_SIZE}_metadata.jsonl"
+    held = held_out(folder)
+    for name, numbers in {"part": set(range(40)) - held, "validation": held}.items():
+        check_batches(batches_of(nemo_reader(f"{folder}/{name}-00000.npy", **settings)), records, numbers=numbers)
 
 
 @pytest.mark.parametrize("open_reader", [nemo_reader, bridge_reader])

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from trainer_kit import (
     PACK_SIZE,
     PADDINGS,
+    held_out,
     labels_of,
     make_records,
     pack_file,
@@ -98,6 +99,12 @@ def test_the_epoch_reaches_persistent_workers(folder, start):
         orders.append(numbers_in(loader))
         assert sorted(orders[-1]) == list(range(97))
     assert orders[0] == orders[2] != orders[1]
+
+
+def test_workers_read_one_split(tmp_path):
+    held = held_out(pack_folder(RECORDS, tmp_path, 2, validation=0.3))
+    assert sorted(numbers_in(loader_of(PackedDataset(tmp_path, split="validation"), 2))) == sorted(held)
+    assert sorted(numbers_in(loader_of(PackedDataset(tmp_path, seed=1), 2))) == sorted(set(range(100)) - held)
 
 
 def test_a_pass_keeps_its_epoch(folder):

@@ -2,18 +2,17 @@
 
 import datasets
 import pytest
-import tokenizers
 import torch
-import transformers
-import trl
 from trainer_kit import (
     PADDINGS,
+    go_offline,
     labels_of,
     make_records,
     pack_file,
     pack_folder,
     summed_loss,
     tiny_model,
+    trainer_of,
     unpacked_loss,
 )
 
@@ -24,34 +23,11 @@ TOLERANCE = 1e-5
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path):
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    go_offline(monkeypatch, tmp_path)
 
 
 def load_file(path):
     return datasets.load_dataset("parquet" if path.endswith(".parquet") else "json", data_files=path, split="train")
-
-
-def trainer_of(model, dataset, folder, **settings):
-    """The first four settings are those of docs/trainers.md."""
-    config = trl.SFTConfig(
-        packing=False,
-        padding_free=True,
-        max_length=None,
-        dataset_kwargs={"skip_prepare_dataset": True},
-        output_dir=str(folder),
-        use_cpu=True,
-        bf16=False,
-        report_to=[],
-        save_strategy="no",
-        disable_tqdm=True,
-        **{"per_device_train_batch_size": 2} | settings,
-    )
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0}, "<end>"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<end>")
-    return trl.SFTTrainer(model, config, train_dataset=dataset, processing_class=tokenizer)
 
 
 @pytest.mark.parametrize("padding", PADDINGS, ids=str)

@@ -2,8 +2,11 @@
 
 import random
 
+import datasets
+import tokenizers
 import torch
 import transformers
+import trl
 
 import stream
 
@@ -43,6 +46,16 @@ def pack_folder(records, folder, shards=1, **options):
     return str(folder)
 
 
+def held_out(folder):
+    """The numbers of the records in the validation split. Each split must have some."""
+    train, held = (
+        {int(each.input_ids[start]) for each in stream.BinReader(folder, split=split) for start in each.cu_seqlens[:-1]}
+        for split in ("train", "validation")
+    )
+    assert train and held and not train & held
+    return held
+
+
 def tiny_model(attention="sdpa"):
     """Its weights are large, so that a token's loss depends plainly on what the token can see."""
     torch.manual_seed(0)
@@ -66,3 +79,30 @@ def summed_loss(model, batches):
 def unpacked_loss(model, records):
     singles = [{"input_ids": [each["input_ids"]], "labels": [labels_of(each)]} for each in records]
     return summed_loss(model, [{name: torch.tensor(row) for name, row in each.items()} for each in singles])
+
+
+def go_offline(monkeypatch, tmp_path):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+
+
+def trainer_of(model, dataset, folder, validation=None, **settings):
+    """The first four settings are those of docs/trainers.md."""
+    config = trl.SFTConfig(
+        packing=False,
+        padding_free=True,
+        max_length=None,
+        dataset_kwargs={"skip_prepare_dataset": True},
+        output_dir=str(folder),
+        use_cpu=True,
+        bf16=False,
+        report_to=[],
+        save_strategy="no",
+        disable_tqdm=True,
+        **{"per_device_train_batch_size": 2} | settings,
+    )
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0}, "<end>"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<end>")
+    return trl.SFTTrainer(model, config, train_dataset=dataset, eval_dataset=validation, processing_class=tokenizer)
