@@ -6,12 +6,30 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import stream
 
 COMMAND = [sys.executable, "-P", "-m", "stream"]
 OPTIONS = {"tokenizer": "bytes", "pack_size": 256}
 FLAGS = ["--tokenizer", "bytes", "--pack-size", "256"]
+RECIPE = """
+max_tokens: {max_tokens}
+validation: 0.1
+mix:
+  - name: plain
+    inputs: {inputs}/a.jsonl
+    weight: 3
+  - name: adapted
+    inputs: {inputs}/b.jsonl
+    prepare: adapt.py:adapt
+    weight: 1
+    epochs: 2
+"""
+PREPARE = """
+def adapt(record):
+    return {"text": record["text"].upper()} if len(record["text"]) % 3 else None
+"""
 
 
 def command(*arguments, **options):
@@ -50,8 +68,21 @@ def read(source, **options):
     return texts_in(stream.pack(source, strategy="sequential", **OPTIONS | options))
 
 
-def rows(location):
-    return [(packed.input_ids.tolist(), packed.seq_lengths.tolist()) for packed in stream.BinReader(location)]
+def rows(location, split="train"):
+    bins = stream.BinReader(location, split=split)
+    return [(packed.input_ids.tolist(), packed.seq_lengths.tolist()) for packed in bins]
+
+
+def write_recipe(folder, inputs, max_tokens):
+    """It mixes `a.jsonl` and `b.jsonl` of `inputs`. The second is read twice at most, through `prepare`."""
+    Path(folder, "adapt.py").write_text(PREPARE)
+    Path(folder, "mix.yaml").write_text(RECIPE.format(inputs=inputs, max_tokens=max_tokens))
+    return Path(folder, "mix.yaml")
+
+
+def prepared(texts):
+    """What the recipe's `prepare` makes of `texts`."""
+    return [text.upper() for text in texts if len(text) % 3]
 
 
 def free_port():

@@ -16,7 +16,21 @@ from itertools import cycle
 
 import fsspec
 import pytest
-from scale_kit import FLAGS, OPTIONS, command, free_port, lines, parquet, read, rows, texts, texts_in, wait_for
+from scale_kit import (
+    FLAGS,
+    OPTIONS,
+    command,
+    free_port,
+    lines,
+    parquet,
+    prepared,
+    read,
+    rows,
+    texts,
+    texts_in,
+    wait_for,
+    write_recipe,
+)
 from server_kit import serving
 from support import started, wait_until
 
@@ -180,6 +194,30 @@ def test_a_stopped_folder_resumes_to_the_rows_of_a_local_one(s3, bucket, source,
     assert rows(folder) == rows(tmp_path)
     assert list(find_faults(Folder.open(folder))) == []
     assert [name.rpartition("/")[2] for name in s3.find(f"{folder}/.streampack")] == ["lock"]
+
+
+def test_a_stopped_recipe_resumes_to_both_splits_of_an_unbroken_one(s3, bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr("stream.reading.frames._MOST_RECORDS", 200)
+    plain, others, budget = texts(3000), texts(600, "b"), 200_000
+    s3.pipe({f"{bucket}/in/a.jsonl": lines(plain), f"{bucket}/in/b.jsonl": lines(others)})
+    recipe = stream.load_recipe(write_recipe(tmp_path, f"{bucket}/in", budget))
+    folder, local, options = f"{bucket}/out", tmp_path / "out", {"open_bins": 8, "part_bins": 200}
+    expected = to_folder(recipe, local, **options)
+    host = Host(watch=lambda progress: progress.stats.bins > 250 and host.stop.set())
+    with pytest.raises(Stopped):
+        to_folder(recipe, folder, host, **recipe.options | options)
+    assert s3.glob(f"{folder}/part-00000.*") and s3.glob(f"{folder}/validation-00000.*")
+    assert Folder.open(folder).problems == ["the run is unfinished"]
+    s3.pipe_file(f"{folder}/validation-00099.jsonl.zst", b"uploaded, and never committed")
+    assert to_folder(recipe, folder, **options) == expected
+    assert list(find_faults(Folder.open(folder))) == []
+    stored = {name.rpartition("/")[2]: s3.cat_file(name) for name in s3.find(folder, maxdepth=1)}
+    assert stored == {path.name: path.read_bytes() for path in local.iterdir() if path.is_file()}
+
+    train, held = (texts_in(stream.BinReader(folder, split=split)) for split in ("train", "validation"))
+    assert budget - 256 < sum(len(text) + 1 for text in train) <= budget
+    assert len(set(held)) == len(held) > 0 and not set(held) & set(train)
+    assert set(train + held) - set(plain) == set(prepared(others))
 
 
 @pytest.mark.parametrize("suffix", FORMATS.values())

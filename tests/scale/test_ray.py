@@ -13,7 +13,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from scale_kit import COMMAND, FLAGS, OPTIONS, command, free_port, lines, rows, texts, texts_in, wait_for
+from scale_kit import (
+    COMMAND,
+    FLAGS,
+    OPTIONS,
+    command,
+    free_port,
+    lines,
+    prepared,
+    rows,
+    texts,
+    texts_in,
+    wait_for,
+    write_recipe,
+)
 
 import stream
 from stream import Settings, Stats
@@ -175,6 +188,35 @@ def test_ray_goes_on_from_shards_begun_by_hand_with_their_count_and_date(cluster
     for shard in range(5):
         by_hand("hand", shard, 5)
     assert rows("out") == rows("hand")
+
+
+def test_a_recipe_divides_its_budget_and_gives_the_rows_of_shards_run_by_hand(cluster):
+    flags, env = cluster
+    others, budget = texts(600, "b"), 200_000
+    Path("in/b.jsonl").write_bytes(lines(others))
+    recipe = ["--recipe", write_recipe(".", "in", budget), *FLAGS, "-q"]
+    done = command("pack", *recipe, "--out-dir", "out", "--stats", "stats.json", "--ray-shards", "3", *flags, env=env)
+    assert done.returncode == 0, done.stderr
+    shards = [manifest(shard, 3)["stats"] for shard in range(3)]
+    for shard, stats in enumerate(shards):
+        assert -256 < stats["tokens_out"] - stats["tokens_held_out"] - budget / 3 < 1
+        assert command("pack", *recipe, "--out-dir", "hand", "--shard", f"{shard}/3").returncode == 0
+    for split in ("train", "validation"):
+        assert rows("out", split) == rows("hand", split)
+
+    train, held = (texts_in(stream.BinReader("out", split=split)) for split in ("train", "validation"))
+    assert budget - 3 * 256 < sum(len(text) + 1 for text in train) <= budget
+    assert len(set(held)) == len(held) and not set(held) & set(train)
+    by_source = json.loads(Path("stats.json").read_text())["by_source"]
+    for name, allowed, share in (("plain", set(TEXTS), 0.75), ("adapted", set(prepared(others)), 0.25)):
+        counts, own = by_source[name], [text for text in train + held if text in allowed]
+        assert counts["records_packed"] == len(own)
+        assert counts["tokens_out"] == sum(len(text) + 1 for text in own)
+        assert counts["records_held_out"] == len(allowed.intersection(held)) > 0
+        assert counts["records_read"] == sum(stats["by_source"][name]["records_read"] for stats in shards)
+        assert counts["share"] == pytest.approx(share, abs=3 * 256 / budget)
+    assert set(train + held) <= {*TEXTS, *prepared(others)}
+    assert 1 < by_source["adapted"]["epochs"] < 2
 
 
 @pytest.mark.parametrize(
