@@ -25,15 +25,30 @@ class Format(NamedTuple):
     needs_arrow: bool = False
     # It stores documents of bare tokens, so it has no padding or sources, and needs no pack size.
     has_documents: bool = False
+    # What its trainer would get wrong about a folder of two splits.
+    split_advice: str | None = None
 
 
 # Where a name matches two, the first wins.
 FORMATS: dict[FormatName, Format] = {
     "jsonl": Format(r"\.(jsonl?|ndjson|zstd?|gz|bz2|xz)$", (".jsonl.zst",)),
-    "bridge": Format(r"\.idx\.parquet$", (".parquet",), shift=1, has_nemo_metadata=True, needs_arrow=True),
+    "bridge": Format(
+        r"\.idx\.parquet$",
+        (".parquet",),
+        shift=1,
+        has_nemo_metadata=True,
+        needs_arrow=True,
+        split_advice="given the folder, Bridge trains on both splits; give it part-*.parquet and validation-*.parquet",
+    ),
     "parquet": Format(r"\.(parquet|pq)$", (".parquet",), needs_arrow=True),
     "megatron": Format(r"\.(bin|idx)$", (".bin", ".idx"), has_documents=True),
-    "nemo": Format(r"\.npy$", (".npy",), shift=1, has_nemo_metadata=True),
+    "nemo": Format(
+        r"\.npy$",
+        (".npy",),
+        shift=1,
+        has_nemo_metadata=True,
+        split_advice="NeMo reads one file for each split, so --part-bins must be large enough for all bins",
+    ),
 }
 
 

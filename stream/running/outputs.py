@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stream.errors import SettingsError
-from stream.formats import layout_for
+from stream.errors import SettingsError, worded
+from stream.formats import FORMATS, layout_for
 from stream.model.stats import Stats
 from stream.packing.binning import OpenBins
 from stream.running import stages
@@ -49,6 +49,8 @@ def run_to_folder(source: Any, settings: Settings, out_dir: PathLike, host: Host
     if host.on_commit is not None and not (is_queue(source) and callable(host.on_commit)):
         raise SettingsError("on_commit must be a function, and needs a source that is a function of a cursor")
     settings = folder_settings(settings)
+    if settings.validation and (advice := FORMATS[settings.format or "jsonl"].split_advice):
+        log.warning("%s", worded(advice))
     reports = [os.fspath(path) for path in (settings.rejects, *host.protected_paths) if path is not None]
     with claim_folder(out_dir, settings, reports, lambda: host.stop.is_set) as folder:
         dated = replace(settings, template_date=settings.template_date or host.date)
