@@ -20,6 +20,7 @@ Item = TypeVar("Item")
 TICK = 0.05
 # Each turn of an event loop gives up the GIL, and getting it back from the stages costs more than many bins.
 _YIELD_SECONDS = 0.005
+_DRAIN_BYTES = 256 << 10
 
 # The engines that were loaded before this process was forked. A fork copies a thread pool without its threads, and
 # work sent to such a pool never returns.
@@ -90,6 +91,9 @@ class Channel(Generic[Item]):
 
     def __init__(self, capacity: int, weigh: Callable[[Item], int]) -> None:
         self._capacity = capacity
+        # Waking the producer for each small item would cost more than the item, so a full queue drains a little first.
+        self._low_water = capacity - min(capacity // 4, _DRAIN_BYTES)
+        self._is_full = False
         self._weigh = weigh
         self._weight = 0
         self._items: deque[tuple[Item, int]] = deque()
@@ -209,7 +213,7 @@ class Channel(Generic[Item]):
         return bool(self._items) or self.finished or self.closed
 
     def _has_room(self) -> bool:
-        return self.closed or self._weight < self._capacity
+        return self.closed or not self._is_full
 
     async def _wait(self, ready: Callable[[], object]) -> None:
         if ready():
@@ -230,6 +234,7 @@ class Channel(Generic[Item]):
         if not self.closed:
             self._items.append((item, weight := self._weigh(item)))
             self._weight += weight
+            self._is_full |= self._weight >= self._capacity
             self._changes.announce()
 
     def _take(self, end: type[Exception]) -> Item:
@@ -239,7 +244,9 @@ class Channel(Generic[Item]):
             raise end if self._error is None else self._error
         item, weight = self._items.popleft()
         self._weight -= weight
-        self._changes.announce()
+        if self._is_full and self._weight < self._low_water:
+            self._is_full = False
+            self._changes.announce()
         return item
 
 
