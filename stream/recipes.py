@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from stream.errors import SettingsError, unknown_name
 from stream.options import Options, SourceOptions
-from stream.settings import Settings
+from stream.settings import DEFAULTS, Settings
 
 MOST_EPOCHS = 10_000
 SOURCE_KEYS = ("name", "inputs", "weight", "epochs", *SourceOptions.__annotations__)
@@ -19,7 +19,6 @@ _GROUPS = (
     ("bos", "no_bos"),
     ("eos", "no_eos"),
 )
-_DEFAULTS: dict[str, Any] = {declared.name: declared.default for declared in dataclasses.fields(Settings)}
 
 
 class RecipeSource:
@@ -41,7 +40,7 @@ class RecipeSource:
             for key in options:
                 if key not in SOURCE_KEYS:
                     is_for_run = f"{key!r} is an option of the whole run, not of one source"
-                    raise SettingsError(is_for_run if key in _DEFAULTS else unknown_name("key", key, SOURCE_KEYS))
+                    raise SettingsError(is_for_run if key in DEFAULTS else unknown_name("key", key, SOURCE_KEYS))
             if weight is not None and not (
                 type(weight) is not bool and isinstance(weight, int | float) and 0 < weight < math.inf
             ):
@@ -75,7 +74,7 @@ class Recipe:
 
     def settings(self, options: Mapping[str, Any], given: Settings | None = None) -> Settings:
         """The recipe's own options, under those of `given` that are not defaults, under `options`."""
-        changed = {key: value for key, value in vars(given or Settings()).items() if value != _DEFAULTS[key]}
+        changed = {key: value for key, value in vars(given or Settings()).items() if value != DEFAULTS[key]}
         return Settings.of(_overridden(_overridden(self.options, changed), options))
 
 
@@ -88,5 +87,5 @@ def _overridden(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, 
             try:
                 Settings(**own, **{key: under[key]})
             except SettingsError:
-                merged[key] = _DEFAULTS[key]
+                merged[key] = DEFAULTS[key]
     return merged

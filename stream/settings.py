@@ -282,6 +282,9 @@ class Settings:
         return msgspec.json.decode(encoded, type=dict[str, Any])
 
 
+DEFAULTS: dict[str, Any] = {declared.name: declared.default for declared in dataclasses.fields(Settings)}
+
+
 def _checked(declared: dataclasses.Field[Any], value: Any) -> Any:
     rules = declared.metadata
     if value is None and declared.default is None:

@@ -11,7 +11,7 @@ from stream.formats.counts import Counts
 from stream.model.bins import Bin, Bins
 from stream.model.stats import Stats
 from stream.packing.accounting import nothing_packed
-from stream.stored.manifest import Manifest, Part
+from stream.stored.manifest import PART_STARTS, Manifest, Part
 
 
 def find_faults(folder: Folder) -> Iterator[str]:
@@ -30,7 +30,7 @@ def find_faults(folder: Folder) -> Iterator[str]:
             yield f"{folder.location}: {nothing_packed(total, None)}"
         # Only now: while a run goes on, a part appears a moment before the manifest lists it.
         with io_errors(folder.location, "read it"):
-            present = {name for name in folder.store.sizes() if name.startswith(("part-", "validation-"))}
+            present = {name for name in folder.store.sizes() if name.startswith(PART_STARTS)}
         for name in sorted(present - {file.name for _, part in folder.parts() for file in part.files}):
             yield f"{folder.location}/{name}: no manifest lists this part"
     yield from (f"{folder.location}: {problem}" for problem in folder.problems)

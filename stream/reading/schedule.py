@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stream.errors import ResumeError, printable
 from stream.model.positions import InputPosition
-from stream.reading.shards import BY_RECORD, Division, share_of
+from stream.reading.shards import BY_RECORD, Division, listing_of, share_of
 from stream.settings import Settings
 from stream.storage.inputs import QUEUE, Input
 
@@ -52,7 +52,7 @@ def start_of(each: Input, append: int = 0) -> InputPosition:
 
 def fresh(listed: list[Input], settings: Settings) -> Schedule:
     if settings.follow:
-        return following(listed, settings, [], share_of(listed, 0, 1)[1])
+        return following(listed, settings, [], Division(listing_of(listed), BY_RECORD))
     inputs, division = share_of(listed, *settings.share)
     return Schedule(listed, list(map(start_of, inputs)), dict(enumerate(inputs)), division)
 

@@ -24,6 +24,10 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
+def listing_of(inputs: list[Input]) -> str:
+    return _digest([each.name for each in inputs])
+
+
 def combined(divisions: list[Division]) -> Division:
     return Division(_digest([each.listing for each in divisions]), _digest([each.division for each in divisions]))
 
@@ -37,7 +41,7 @@ def share_of(
     first cut into interleaved records, as are the largest files for as long as there are too few to go round. For
     shares that must be `even`, all files are cut finer until they nearly are.
     """
-    listing = _digest([each.name for each in inputs])
+    listing = listing_of(inputs)
     sizes, fineness = [max(each.size or 0, 1) for each in inputs], 1
     while fineness < shards and not by_record and all(each.size is not None for each in inputs):
         owners, least = _dealt(sizes, shards, fineness)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stream.errors import ResumeError, SettingsError, printable
 from stream.model.positions import InputPosition
 from stream.reading.frames import FrameSource
-from stream.reading.shards import share_of
+from stream.reading.shards import listing_of
 from stream.reading.tracking import Tracker
 from stream.settings import Settings
 from stream.storage.inputs import Input, uncompressed_name
@@ -38,7 +38,7 @@ def new_inputs(
     if not is_ahead:
         return new
     # Other shards have yet to record their shares, so this can only be the last command again.
-    if share_of(new, 0, 1)[1].listing != saved.plan.listing:
+    if listing_of(new) != saved.plan.listing:
         raise ResumeError("other shards of this folder are unfinished; finish them all before you --append more")
     return []
 

@@ -1,6 +1,5 @@
 """Warns of options that were given and have no effect on a run."""
 
-import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from stream.errors import worded
 from stream.model.batches import Batch
 from stream.recipes import RecipeSource
-from stream.settings import Settings, flag
+from stream.settings import DEFAULTS, Settings, flag
 
 log = logging.getLogger("stream")
 
@@ -27,7 +26,6 @@ _NEEDS = {
     "template_date": {"chat"},
 }
 _TRAIN_ON_NEEDS = {"assistant": set(), "last": {"chat"}, "all": {"completion", "chat"}, "chosen": {"preference"}}
-_DEFAULTS = {declared.name: declared.default for declared in dataclasses.fields(Settings)}
 
 
 class IdleOptions:
@@ -56,7 +54,7 @@ class IdleOptions:
         if not self._has_warned:
             self._has_warned = True
             for name, cause in self._causes():
-                if cause and getattr(self._settings, name) != _DEFAULTS[name]:
+                if cause and getattr(self._settings, name) != DEFAULTS[name]:
                     log.warning("%s", self._place + worded(f"{flag(name)} has no effect {cause}"))
 
     def _causes(self) -> Iterator[tuple[str, object]]:

@@ -25,7 +25,7 @@ from stream.writing.file import output_paths, with_format
 
 log = logging.getLogger("stream")
 
-# Enough for tokenizing to go on while a part is hashed and synced.
+# Enough for tokenizing to go on while a part is synced and committed.
 _FOLDER_LOOKAHEAD_BYTES = 6 << 20
 
 

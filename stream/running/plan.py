@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stream.errors import ResumeError, SettingsError
 from stream.parsing.parser import Opening
 from stream.reading.schedule import Past, Schedule, following, fresh, resumed
-from stream.reading.shards import BY_RECORD, share_of
+from stream.reading.shards import BY_RECORD, listing_of
 from stream.recipes import Recipe
 from stream.running.appending import new_inputs, recalled
 from stream.running.mix_plan import MixPlan, plan_mix, require_same_mix
@@ -95,7 +95,7 @@ def _listed(source: Any, settings: Settings, earlier: Ledger | None, saved: Ledg
     if saved and is_feed and not settings.follow:  # A feed may be empty by now, but a mistyped one must not finish.
         require_known(source, {each.name for each in saved.inputs})
     # The first release read a file once for each link to it, and a run that began so must go on so.
-    if earlier and not is_feed and earlier.plan.listing == share_of(listed, 0, 1)[1].listing:
+    if earlier and not is_feed and earlier.plan.listing == listing_of(listed):
         return listed
     return without_links(listed)
 

@@ -13,6 +13,7 @@ from stream.stored.state import Ledger, mix_changes, settings_changes, tokenizer
 Split = Literal["train", "validation"]
 
 PART_PREFIXES: dict[Split, str] = {"train": "part", "validation": "validation"}
+PART_STARTS = tuple(f"{prefix}-" for prefix in PART_PREFIXES.values())
 MANIFEST_NAME = re.compile(r"manifest(?:-(\d+)-of-(\d+))?\.json")
 
 

@@ -17,7 +17,7 @@ from stream.storage.paths import PRIVATE_FOLDER
 from stream.storage.store import Store, open_store
 from stream.stored.codec import decode_manifest
 from stream.stored.journal import read_history
-from stream.stored.manifest import MANIFEST_NAME, Manifest, Names
+from stream.stored.manifest import MANIFEST_NAME, PART_STARTS, Manifest, Names
 from stream.stored.state import as_begun, changes_since, default_part_bins
 from stream.writing.commit import Committer
 from stream.writing.sightings import Sightings
@@ -96,7 +96,7 @@ def _refuse_foreign(store: Store, location: str, names: Names, reports: list[str
     """Refuse a folder that holds anything but other shards of the same count, unless it is already this run's."""
     own = {Path(path).name for path in reports if os.path.realpath(Path(path).parent) == os.path.realpath(location)}
     for name in own:
-        if MANIFEST_NAME.fullmatch(name) or name.startswith(("part-", "validation-")):
+        if MANIFEST_NAME.fullmatch(name) or name.startswith(PART_STARTS):
             raise SettingsError(f"{name} is one of the folder's own names; choose another for --stats or --rejects")
     visible, runs = store.sizes(), store.sizes(PRIVATE_FOLDER)
     counts = {int(match[1] or 1) for run in runs if (match := re.fullmatch(r"run(?:-\d+-of-(\d+))?", run))}
