@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from stream import torch as torch
     from stream.dataset.reader import BinReader
     from stream.model.batches import Batch, Origin, Reject, Vocabulary
-    from stream.model.bins import Bin, Bins, Source
+    from stream.model.bins import Bin, Bins
     from stream.model.columns import Columns
     from stream.model.layout import RowLayout
     from stream.model.notices import Notice
     from stream.model.positions import BatchPosition, InputPosition
     from stream.model.records import Chat, Completion, Sequence, Tokens
+    from stream.model.sources import Source
     from stream.model.stats import SourceStats, Stats
     from stream.options import Options, SourceOptions
     from stream.packing.manager import BinManager, pack_lengths
@@ -29,12 +30,13 @@ if TYPE_CHECKING:
 _HOMES = {
     "stream.dataset.reader": ("BinReader",),
     "stream.model.batches": ("Batch", "Origin", "Reject", "Vocabulary"),
-    "stream.model.bins": ("Bin", "Bins", "Source"),
+    "stream.model.bins": ("Bin", "Bins"),
     "stream.model.columns": ("Columns",),
     "stream.model.layout": ("RowLayout",),
     "stream.model.notices": ("Notice",),
     "stream.model.positions": ("BatchPosition", "InputPosition"),
     "stream.model.records": ("Chat", "Completion", "Sequence", "Tokens"),
+    "stream.model.sources": ("Source",),
     "stream.model.stats": ("SourceStats", "Stats"),
     "stream.options": ("Options", "SourceOptions"),
     "stream.recipe_files": ("load_recipe",),

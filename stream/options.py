@@ -43,6 +43,7 @@ class SourceOptions(TypedDict, total=False):
     train_on: TrainOn
     template_vars: Mapping[str, Any] | str | None
     overlong: Overlong | None
+    keep: str | Sequence[str] | None
 
 
 class Options(SourceOptions, total=False):

@@ -75,7 +75,10 @@ class Recipe:
     def settings(self, options: Mapping[str, Any], given: Settings | None = None) -> Settings:
         """The recipe's own options, under those of `given` that are not defaults, under `options`."""
         changed = {key: value for key, value in vars(given or Settings()).items() if value != DEFAULTS[key]}
-        return Settings.of(_overridden(_overridden(self.options, changed), options))
+        merged = _overridden(_overridden(self.options, changed), options)
+        if merged.get("keep") is None and any(each.options.get("keep") for each in self.mix):
+            merged["keep"] = ()  # All rows have the same columns.
+        return Settings.of(merged)
 
 
 def _overridden(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

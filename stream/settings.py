@@ -207,6 +207,12 @@ class Settings:
 
     format: FormatName | None = option(None, "The output format. By default the suffix of -o decides, else jsonl.")
     sources: bool = option(False, "Add each sequence's file, line and first token to its row.")
+    keep: str | Sequence[str] | None = option(
+        None,
+        "Fields such as id or meta.url to carry with each sequence's source. Implies --sources.",
+        "A,B",
+        convert=_names,
+    )
     part_bins: int | None = option(
         None, "Bins in each part of --out-dir. By default 2^25 tokens' worth, and at least 1,024.", "N", least=1
     )
@@ -222,6 +228,8 @@ class Settings:
                 object.__setattr__(self, declared.name, _checked(declared, getattr(self, declared.name)))
             except (TypeError, ValueError, msgspec.DecodeError) as error:
                 raise SettingsError(f"{flag(declared.name)}: {error}") from None
+        if self.keep is not None:
+            object.__setattr__(self, "sources", True)
         if self.eos is not None and self.no_eos:
             raise SettingsError("--eos and --no-eos contradict each other")
         if self.append and self.max_tokens:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from stream.errors import BadRecord, SettingsError
-from stream.model.batches import Batch
+from stream.model.batches import Batch, Vocabulary
 from stream.model.encoded import Encoded
 from stream.model.notices import Notice
 from stream.model.records import Chat, Completion, Sequence, Tokens
@@ -58,6 +58,7 @@ class Encoder:
     def __call__(self, batch: Batch[Any]) -> Iterator[Batch[Sequence]]:
         results: Any = [None] * len(batch.records)
         notes, notices, met, ends = list(batch.notes), list(batch.notices), set(batch.met), None
+        vocabulary = self._loaded.vocabulary if self._loaded else batch.vocabulary  # Packed inputs bring their own.
         kinds = dict.fromkeys(map(type, batch.records))
         for kind in kinds:
             places: Any = range(len(batch.records))
@@ -65,7 +66,7 @@ class Encoder:
             if len(kinds) > 1:
                 places = [place for place in places if type(records[place]) is kind]
                 records, lines = [records[place] for place in places], [lines[place] for place in places]
-            name, encoded = self._encode(kind, records)
+            name, encoded = self._encode(kind, records, vocabulary)
             met.add(name)
             ends = ends or encoded.ends
             notes += [(lines[place], "records_with_special_text", 1) for place in encoded.special_holders]
@@ -76,15 +77,14 @@ class Encoder:
             listed = encoded.results if isinstance(encoded.results, list) else encoded.results.sequences("", lines)
             for place, each in zip(places, listed, strict=True):
                 results[place] = each if isinstance(each, BadRecord) else Tokens(each.ids, each.mask)
-        vocabulary = self._loaded and self._loaded.vocabulary
         batch = batch.changed(notes=notes, notices=notices, met=frozenset(met), ends=ends, vocabulary=vocabulary)
-        if not isinstance(results, list):
-            yield batch.holding(results)
-            return
-        for settled in batch.settle(results, self._settings):
-            yield settled.holding(settled.columns)
+        for settled in batch.settle(results, self._settings) if isinstance(results, list) else [batch.holding(results)]:
+            columns = settled.columns
+            if batch.sources:
+                columns = columns.coming_from([batch.sources[line] for line in settled.lines])
+            yield settled.holding(columns)
 
-    def _encode(self, kind: type, records: list[Any]) -> tuple[str, Encoded]:
+    def _encode(self, kind: type, records: list[Any], vocabulary: Vocabulary | None) -> tuple[str, Encoded]:
         if issubclass(kind, str):
             return "text", self._texts.encode(records)
         if kind is Completion:
@@ -92,14 +92,13 @@ class Encoder:
         if kind is Chat:
             return "chat", self._chats.encode(records)
         if issubclass(kind, Tokens):
-            return "ids", Encoded([self._within_vocabulary(tokens) for tokens in records])
+            return "ids", Encoded([_within(vocabulary, tokens) for tokens in records])
         raise SettingsError(f"a stage turned a record into {kind.__name__}, which cannot be tokenized")
 
-    def _within_vocabulary(self, tokens: Tokens) -> Tokens | BadRecord:
-        import numpy as np
 
-        if self._loaded is not None:
-            size, largest = self._loaded.vocabulary.size, np.frombuffer(tokens.ids, np.int32).max(initial=0)
-            if largest >= size:
-                return BadRecord("bad-ids", f"input_ids holds {largest}, outside the vocabulary of {size}")
-        return Tokens(tokens.ids, tokens.mask)
+def _within(vocabulary: Vocabulary | None, tokens: Tokens) -> Tokens | BadRecord:
+    import numpy as np
+
+    if vocabulary and (largest := np.frombuffer(tokens.ids, np.int32).max(initial=0)) >= vocabulary.size:
+        return BadRecord("bad-ids", f"input_ids holds {largest}, outside the vocabulary of {vocabulary.size}")
+    return Tokens(tokens.ids, tokens.mask)

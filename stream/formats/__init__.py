@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import msgspec
+
 from stream.errors import DataError, SettingsError, StreamError, import_extra, io_errors
 from stream.model.layout import RowLayout
 from stream.settings import LARGEST_ID, FormatName, Settings
@@ -83,9 +85,10 @@ def layout_for(settings: Settings) -> RowLayout:
         raise SettingsError(f"--pack-size must be below {LARGEST_ID}, since offsets have 32 bits")
     padding = settings.align, settings.pad
     layout = RowLayout(size, *padding, format.shift, settings.sources, settings.pad_id or 0, whole_records=is_whole)
+    layout = msgspec.structs.replace(layout, keeps=settings.keep is not None)
     if format.has_documents and (layout.pads or layout.sources):
         raise SettingsError(
-            f"the {settings.format} format holds only tokens, so --pad, --align and --sources cannot be used"
+            f"the {settings.format} format holds only tokens, so --pad, --align, --sources and --keep cannot be used"
         )
     if format.shift and layout.longest < 3:
         raise SettingsError(f"the {settings.format} format needs a --pack-size of at least 2")

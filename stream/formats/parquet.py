@@ -17,7 +17,7 @@ parquet: Any = import_extra("pyarrow.parquet", "parquet")
 # Trainers read a whole row group for each shuffled row, so groups are small.
 _GROUP_ROWS = 500
 _GROUP_TOKENS = 1 << 20
-_SOURCE = arrow.struct([("file", arrow.string()), ("line", arrow.int64()), ("first_token", arrow.int64())])
+_SOURCE = [("file", arrow.string()), ("line", arrow.int64()), ("first_token", arrow.int64())]
 
 
 class Writer:
@@ -38,9 +38,9 @@ class Writer:
         return trl_columns(bins, self._layout)
 
     def _table(self, bins: Bins) -> Any:
-        arrays = {}
+        arrays, source = {}, arrow.struct(_SOURCE + [("kept", arrow.string())] * self._layout.keeps)
         for name, column in self.columns(bins).items():
-            values = arrow.array(column.values, _SOURCE if name == "sources" else None)
+            values = arrow.array(column.values, source if name == "sources" else None)
             arrays[name] = arrow.ListArray.from_arrays(np.asarray(column.bounds, np.int32), values)
         return arrow.table(arrays)
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from stream.errors import DataError
-from stream.model.bins import Bin, Bins, Source, masked_ids, offsets
+from stream.model.bins import Bin, Bins, masked_ids, offsets
 from stream.model.layout import RowLayout
 from stream.model.records import IGNORED_LABEL
+from stream.model.sources import source_of, stored_source
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ def _extras(bins: Bins, layout: RowLayout) -> dict[str, Column]:
     if layout.pads:
         columns["real_lengths"] = Column(bins.real_lengths, bins.bounds)
     if layout.sources:
-        columns["sources"] = Column([source._asdict() for source in bins.sources or ()], bins.bounds)
+        columns["sources"] = Column(
+            [stored_source(each, keeps=layout.keeps) for each in bins.sources or ()], bins.bounds
+        )
     return columns
 
 
@@ -80,7 +83,7 @@ def bin_of(row: dict[str, Any]) -> Bin:
         labels = np.array(row["labels"], np.int32)
         mask = labels != IGNORED_LABEL
         _require(labels.shape == ids.shape and (labels == ids)[mask].all(), "its labels are not its ids or -100")
-    sources = [Source(**source) for source in row["sources"]] if "sources" in row else None
+    sources = [source_of(**source) for source in row["sources"]] if row.get("sources") else None
     return Bin(ids, lengths, real, None if mask is None or mask.all() else mask, sources)
 
 

@@ -11,6 +11,7 @@ from stream.errors import BadRecord, DataError
 from stream.model.notices import Notice
 from stream.model.positions import BatchPosition
 from stream.model.records import Sequence
+from stream.model.sources import Source
 from stream.settings import Settings, Shape
 
 if TYPE_CHECKING:
@@ -82,6 +83,8 @@ class Batch(Generic[Record]):
     origin: Origin | None = None
     # The lines that go to the validation split.
     held_out: frozenset[int] = frozenset()
+    # By line, where a record has more of a source than its file and line: kept fields, or its place before packing.
+    sources: dict[int, Source] = field(default_factory=dict)
 
     if not TYPE_CHECKING:
 

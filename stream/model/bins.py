@@ -3,24 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream.model.layout import RowLayout
 from stream.model.records import ID_BYTES, IGNORED_LABEL, Sequence
+from stream.model.sources import Source, source_of, stored_source
 
 Ints = NDArray[np.int32]
 Mask = NDArray[np.bool_]
-
-
-class Source(NamedTuple):
-    """Where a sequence came from. `first_token` is above 0 for the later pieces of a split record."""
-
-    file: str
-    line: int
-    first_token: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +54,7 @@ class Bin:
         if not np.array_equal(self.real_lengths, self.seq_lengths):
             row["real_lengths"] = self.real_lengths.tolist()
         if self.sources is not None:
-            row["sources"] = [source._asdict() for source in self.sources]
+            row["sources"] = [stored_source(each, keeps=each.kept_json is not None) for each in self.sources]
         return row
 
 
@@ -176,7 +169,7 @@ def gather(groups: list[list[Sequence]], layout: RowLayout, *, sources: bool) ->
         lengths.astype(np.int32),
         real.astype(np.int32),
         None if masks is None else np.frombuffer(b"".join(masks), bool),
-        [Source(each.file, each.line, each.first_token) for each in sequences] if sources else None,
+        [source_of(each.file, each.line, each.first_token, each.kept) for each in sequences] if sources else None,
         bounds,
         layout,
     )

@@ -3,13 +3,14 @@
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream.model.records import ID_BYTES, Sequence, Tokens
+from stream.model.sources import Source
 
 Places = NDArray[np.int64]
 
@@ -26,8 +27,9 @@ class Columns:
     # One byte a token, or None if no sequence has a mask. It counts only where `has_mask` is true.
     mask: bytes | None
     has_mask: NDArray[np.bool_]
-    # Each sequence's file and line, where a user's stage may have changed them from those of the batch.
+    # Each sequence's file and line, where they may not be those of the batch.
     origins: list[tuple[str, int]] | None = None
+    kept: list[str | None] | None = None
 
     @classmethod
     def end_to_end(cls, ids: bytes, sizes: Iterable[int], extra: int = 0) -> "Columns":
@@ -51,7 +53,13 @@ class Columns:
         if not records or type(records[0]) is Tokens:
             return columns
         first_tokens = np.array([each.first_token for each in records], np.int64)
-        return replace(columns, first_tokens=first_tokens, origins=[(each.file, each.line) for each in records])
+        origins, kept = [(each.file, each.line) for each in records], [each.kept for each in records]
+        return replace(columns, first_tokens=first_tokens, origins=origins, kept=kept)
+
+    def coming_from(self, sources: list[Source]) -> "Columns":
+        first_tokens = np.array([each.first_token for each in sources], np.int64)
+        origins, kept = [(each.file, each.line) for each in sources], [each.kept_json for each in sources]
+        return replace(self, first_tokens=first_tokens, origins=origins, kept=kept)
 
     @property
     def lengths(self) -> Places:
@@ -59,8 +67,9 @@ class Columns:
 
     def take(self, places: Places) -> "Columns":
         origins = self.origins and [self.origins[place] for place in places.tolist()]
+        kept = self.kept and [self.kept[place] for place in places.tolist()]
         chosen = self.starts[places], self.ends[places], self.first_tokens[places]
-        return Columns(self.ids, *chosen, self.mask, self.has_mask[places], origins)
+        return Columns(self.ids, *chosen, self.mask, self.has_mask[places], origins, kept)
 
     def sequences(self, file: str, lines: list[int]) -> list[Sequence]:
         """Each owns its bytes, so one that waits in an open bin does not keep the whole batch in memory."""
@@ -73,6 +82,5 @@ class Columns:
         files = [file] * len(lines)
         if self.origins:
             files, lines = [each[0] for each in self.origins], [each[1] for each in self.origins]
-        return list(
-            map(Sequence, [ids[start:end] for start, end in spans], masks, files, lines, self.first_tokens.tolist())
-        )
+        pieces = [ids[start:end] for start, end in spans]
+        return list(map(Sequence, pieces, masks, files, lines, self.first_tokens.tolist(), self.kept or repeat(None)))

@@ -16,6 +16,8 @@ class RowLayout(msgspec.Struct, frozen=True):
     vocab_size: int | None = None
     # Each record is a bin of its own, and `pack_size` is only the most that the format can hold.
     whole_records: bool = False
+    # Each source has the fields of `--keep`.
+    keeps: bool = False
 
     @property
     def pads(self) -> bool:

@@ -22,6 +22,7 @@ NoticeKind = Literal[
     "eos-is-chat-terminator",
     "config-disagrees",
     "cut-for-megatron",
+    "not-kept",
 ]
 
 # Each follows a count of records, as in "3 records: ...".
@@ -74,6 +75,7 @@ ADVICE: dict[NoticeKind, str] = {
         "cut, and Megatron shuffles and splits the pieces as unrelated texts; "
         "leave out --pack-size to keep each record whole"
     ),
+    "not-kept": "a field of --keep is missing, null or no JSON value, and is kept as null; check its name",
 }
 
 # The same for records that were dropped because of what a field was taken to mean.

@@ -55,3 +55,5 @@ class Sequence(Tokens, gc=False):
     file: str = ""
     line: int = 0
     first_token: int = 0
+    # The fields of `--keep`, as a JSON object.
+    kept: str | None = None

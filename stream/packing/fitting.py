@@ -98,5 +98,5 @@ def _replaced(columns: Columns, lines: list[int], pieces: dict[int, list[Piece]]
     starts, ends = np.array([piece for each in pieces.values() for piece in each], np.int64).reshape(-1, 2).T
     fitted.ends[is_piece] = fitted.starts[is_piece] + ends
     fitted.starts[is_piece] += starts
-    fitted.first_tokens[is_piece] = starts
+    fitted.first_tokens[is_piece] += starts
     return fitted, np.array(lines)[sources].tolist()

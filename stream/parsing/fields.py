@@ -14,7 +14,7 @@ def keys_found(record: Record) -> str:
     return f"keys found: {listed or 'none'}"
 
 
-def required(record: Record, path: str, *kinds: type, flag: str = "") -> Any:
+def value_at(record: Record, path: str, flag: str = "") -> Any:
     """The value at a name or dotted path. `flag` is the option that names another."""
     value: Any = record
     for key in [path] if path in record else path.split("."):
@@ -25,7 +25,11 @@ def required(record: Record, path: str, *kinds: type, flag: str = "") -> Any:
         else:
             found = keys_found(value if isinstance(value, dict) else record)
             raise BadRecord("missing-field", f"no field {path!r}; {found}" + (flag and f"; see {flag}"))
-    if value is None:
+    return value
+
+
+def required(record: Record, path: str, *kinds: type, flag: str = "") -> Any:
+    if (value := value_at(record, path, flag)) is None:
         raise BadRecord("null-field", f"field {path!r} is null; {keys_found(record)}")
     if not isinstance(value, kinds):
         expected = " or ".join(_TYPE_NAMES[kind] for kind in kinds)

@@ -8,6 +8,7 @@ import msgspec
 from stream.errors import BadRecord, excerpt
 from stream.model.records import IGNORED_LABEL, Tokens
 from stream.parsing.fields import Record, optional, required
+from stream.reading.packed import BOUNDARY_KEYS
 from stream.settings import LARGEST_ID
 
 MASK_KEYS = ("loss_mask", "completion_mask", "assistant_masks", "attention_mask")
@@ -33,6 +34,9 @@ def read_input_ids(record: Record) -> Tokens:
             raise BadRecord("bad-mask", f"{key} has {len(values)} entries for {len(ids)} input_ids")
         return values
 
+    if any(record.get(key) is not None for key in BOUNDARY_KEYS):
+        advice = "such rows are taken apart only in an input that begins with one, and not in a queue"
+        raise BadRecord("packed-row", f"this row is packed already; {advice}")
     ids = integers("input_ids", required(record, "input_ids", list), "bad-ids")
     if len(ids) and ids.min() < 0:
         raise BadRecord("bad-ids", f"input_ids holds {ids.min()}, which is negative")

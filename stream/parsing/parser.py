@@ -16,6 +16,7 @@ from stream.parsing.fields import Record, keys_found, required
 from stream.parsing.fine_tuning import FineTuningReader
 from stream.parsing.input_ids import has_mask, read_input_ids
 from stream.parsing.shapes import FINE_TUNING, has_shape, shape_of, unknown_shape
+from stream.reading.packed import PackedSequence
 from stream.settings import Settings, Shape
 
 Parsed = str | Completion | Chat | Tokens
@@ -57,6 +58,8 @@ class Parser:
                 pass
         if isinstance(raw, BadRecord):
             return raw
+        if shape == "input_ids" and isinstance(raw, PackedSequence):
+            return raw.tokens()
         try:
             record, is_clean = decode_record(raw)
             parsed = self._read(record, shape, reader)
@@ -106,6 +109,8 @@ def opening_of(raws: Iterable[Any], given: Shape | None) -> Opening | None:
 
 def decode_record(raw: bytes) -> tuple[Record, bool]:
     """The record, and whether it is strictly valid JSON."""
+    if isinstance(raw, PackedSequence):
+        return raw.fields(), True
     try:
         return _decode_object(raw), True
     except _FAST_PATH_ERRORS:

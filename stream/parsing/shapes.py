@@ -1,10 +1,13 @@
 """The shapes of record, and how each is recognised."""
 
+from collections.abc import Iterable
+
 from stream.errors import BadRecord
 from stream.parsing import spellings
 from stream.parsing.fields import Record, keys_found
 from stream.parsing.input_ids import MASK_KEYS
 from stream.parsing.values import first_key
+from stream.reading.packed import BOUNDARY_KEYS
 from stream.settings import Settings, Shape
 
 # The keys that give a shape away. The more specific comes first, since such sets often carry a `text` as well.
@@ -24,17 +27,22 @@ def keys_to_read(settings: Settings, keys: list[str]) -> tuple[set[str], set[str
     """For records that have `keys`: those that may hold the text or tokens, and the others that parsing may look at."""
     if settings.prepare is not None:
         return set(keys), set()
-    return _main_keys(settings), _side_keys(settings, keys)
+    return _main_keys(settings), _side_keys(settings, keys) | _roots(settings.keep or ())
 
 
 def _main_keys(settings: Settings) -> set[str]:
     paths = [settings.text_field, settings.prompt_field, settings.completion_field, settings.messages_field]
-    flagged = {key for path in paths if path for key in (path, path.partition(".")[0])}
     signs = {key for keys in _SIGNS.values() for key in keys}
-    return flagged | signs | {"labels", *MASK_KEYS, "tools", "system", "input", "history"}
+    return _roots(paths) | signs | {"labels", *MASK_KEYS, "tools", "system", "input", "history"}
+
+
+def _roots(paths: Iterable[str | None]) -> set[str]:
+    return {key for path in paths if path for key in (path, path.partition(".")[0])}
 
 
 def _side_keys(settings: Settings, keys: list[str]) -> set[str]:
+    if "input_ids" in keys and not set(keys).isdisjoint(BOUNDARY_KEYS):
+        return {*BOUNDARY_KEYS, "real_lengths", "sources"}
     shape = settings.given_shape or shape_of(dict.fromkeys(keys, True), FINE_TUNING)
     return set(spellings.RECORD_KEYS) - set(settings.ignore_fields or ()) if shape in FINE_TUNING else set()
 

@@ -16,19 +16,27 @@ from stream.threads import TICK, Channel, Job, pump_on_loop
 Item = TypeVar("Item")
 
 _SCALARS = frozenset({str, int, bool, type(None)})
+_PLACEHOLDER = "python type"
 
 
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     # In a field that is not used this does no harm. In one that is, the parser shows it.
-    return dict(value) if isinstance(value, Mapping) else {"python type": type(value).__name__}
+    return dict(value) if isinstance(value, Mapping) else {_PLACEHOLDER: type(value).__name__}
+
+
+def is_placeholder(value: Any) -> bool:
+    """Whether it stands for a Python object that JSON cannot hold."""
+    return isinstance(value, dict) and list(value) == [_PLACEHOLDER]
 
 
 _encode = json.JSONEncoder(default=_plain, skipkeys=True, separators=(",", ":"), ensure_ascii=False).encode
 
 
 def to_raw(record: Any, limit: int) -> Raw:
+    if type(record) is not dict and hasattr(record, "seq_lengths") and hasattr(record, "to_dict"):  # A Bin.
+        record = record.to_dict()
     if (
         type(record) is not dict
         and not isinstance(record, Mapping | str | list | tuple | int | float | None)

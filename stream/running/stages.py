@@ -18,6 +18,7 @@ from stream.model.batches import Batch
 from stream.model.records import Sequence
 from stream.model.stats import Stats
 from stream.parsing.holding_out import with_held_out
+from stream.parsing.keeping import with_sources
 from stream.parsing.normalizer import Normalizer
 from stream.parsing.parser import Opening, Parser, opening_of
 from stream.parsing.preparing import prepared
@@ -233,7 +234,7 @@ def _parsing(settings: Settings, shape: Shape | None) -> Step:
 
     def step(raw: Batch[Any]) -> Iterator[Batch[Any]]:
         nonlocal shape
-        batch = prepared(raw, settings)
+        batch = with_sources(prepared(raw, settings), raw, settings)
         if shape is None and batch.records:
             opening = Opening(batch.shape) if batch.shape else opening_of(batch.records, None)
             shape = opening.shape if opening else None

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from stream.stored import version_1
-from stream.stored.version_1 import File, OpenBins, Sequence
+from stream.stored.version_1 import File
 
 
 class Input(version_1.Input, omit_defaults=True):
@@ -62,13 +62,33 @@ class Part(version_1.Part, kw_only=True):
     split: str = "train"
 
 
+class Layout(version_1.Layout):
+    keeps: bool = False
+
+
+class Sequence(version_1.Sequence, gc=False):
+    kept: str | None = None
+
+
+class OpenBins(version_1.OpenBins):
+    bins: list[tuple[int, list[tuple[Sequence, int, int, int]]]]  # type: ignore[assignment]
+
+
+class Shuffle(version_1.Shuffle):
+    held: list[Sequence]  # type: ignore[assignment]
+
+
 class Buffers(version_1.Buffers):
+    open: OpenBins
+    shuffle: Shuffle | None
+    ready: list[list[Sequence]]  # type: ignore[assignment]
     held_out: OpenBins | None = None
     ready_held_out: list[int] = []
 
 
 class Ledger(version_1.Ledger, kw_only=True):
     format_version: int = 2
+    layout: Layout
     stats: Stats
     inputs: list[Input]  # type: ignore[assignment]
     appends: int = 0

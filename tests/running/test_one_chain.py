@@ -74,6 +74,7 @@ AFFECT_ROWS = {
     "transform": (lambda batch: batch.filter(lambda text: len(text) > 9), TEXTS, {}),
     "after": ({"parse": shouting}, TEXTS, {}),
     "normalize": ("lowercase", TEXTS, {}),
+    "keep": ("other", TEXTS, {}),
     "bos": (False, TEXTS, MODEL),
     "no_bos": (True, TEXTS, MODEL),
     "eos": ("<|im_end|>", TEXTS, MODEL),
