@@ -8,6 +8,7 @@ from stream.errors import DataError, ResumeError, SettingsError, StreamError
 if TYPE_CHECKING:
     from stream import nemo, stages
     from stream import torch as torch
+    from stream.dataset.indexed import BinDataset
     from stream.dataset.reader import BinReader
     from stream.model.batches import Batch, Origin, Reject, Vocabulary
     from stream.model.bins import Bin, Bins
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 # The command line imports this package too, and its --help must not wait for NumPy.
 _HOMES = {
+    "stream.dataset.indexed": ("BinDataset",),
     "stream.dataset.reader": ("BinReader",),
     "stream.model.batches": ("Batch", "Origin", "Reject", "Vocabulary"),
     "stream.model.bins": ("Bin", "Bins"),
@@ -51,6 +53,7 @@ __all__ = [
     "Batch",
     "BatchPosition",
     "Bin",
+    "BinDataset",
     "BinManager",
     "BinReader",
     "Bins",
