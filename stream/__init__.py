@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from stream import torch as torch
     from stream.dataset.indexed import BinDataset
     from stream.dataset.reader import BinReader
+    from stream.dataset.sampler import BinSampler
     from stream.model.batches import Batch, Origin, Reject, Vocabulary
     from stream.model.bins import Bin, Bins
     from stream.model.columns import Columns
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "stream.dataset.indexed": ("BinDataset",),
     "stream.dataset.reader": ("BinReader",),
+    "stream.dataset.sampler": ("BinSampler",),
     "stream.model.batches": ("Batch", "Origin", "Reject", "Vocabulary"),
     "stream.model.bins": ("Bin", "Bins"),
     "stream.model.columns": ("Columns",),
@@ -56,6 +58,7 @@ __all__ = [
     "BinDataset",
     "BinManager",
     "BinReader",
+    "BinSampler",
     "Bins",
     "Chat",
     "Columns",

@@ -1,0 +1,187 @@
+"""The order in which ranks train on bins, and a place in it that can be saved."""
+
+import logging
+import operator
+from collections.abc import Iterator, Mapping, Sized
+
+from stream.dataset.loaders import Loader, calling_loader, processes_in_job
+from stream.dataset.permutation import Permutation
+from stream.errors import ResumeError, SettingsError
+
+log = logging.getLogger("stream")
+
+# Indices are computed so many at a time.
+_BLOCK = 1024
+
+
+class BinSampler:
+    """This rank's indices into `data`. Each epoch has one order, and ranks take turns along it.
+
+    `global_batch` is the number of bins in an optimizer step, over all ranks and accumulated batches. An epoch ends
+    with its last whole step, so every world size sees the same steps. Without it, an epoch ends with the last whole
+    turn of the ranks. The `left_over` bins are others in each epoch.
+
+    `len` is this rank's share of a whole epoch, also after resuming, so that a schedule made from it stays the same.
+    """
+
+    def __init__(
+        self,
+        data: Sized,
+        *,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        global_batch: int | None = None,
+    ) -> None:
+        self._has_rank = rank is not None or world_size is not None
+        if not self._has_rank or (rank, world_size) in ((0, None), (None, 1)):
+            self._has_rank, rank, world_size = world_size is not None, 0, 1
+        if rank is None or world_size is None or not 0 <= rank < world_size:
+            raise SettingsError(f"give a world_size and a rank from 0 to world_size - 1, not {rank} of {world_size}")
+        if global_batch is not None and (global_batch < 1 or global_batch % world_size):
+            raise SettingsError(f"global_batch must be a multiple of world_size, {world_size}, not {global_batch}")
+        self._bins, self._seed = len(data), operator.index(seed)
+        self._rank, self._world_size, self._global_batch = rank, world_size, global_batch
+        self._turn = global_batch or world_size
+        if 0 < self._bins < self._turn:
+            raise SettingsError(f"one step takes {self._turn} bins, and there are only {self._bins}")
+        self.left_over = self._bins % self._turn
+        # The epoch that was resumed. Going back before it would repeat bins.
+        self._resumed_epoch = 0
+        # What `set_epoch` was last given, until a pass begins.
+        self._asked_epoch: int | None = None
+        self._move(0, 0)
+
+    def _move(self, epoch: int, consumed: int) -> None:
+        self._epoch, self._start, self._consumed = epoch, consumed, consumed
+        self._is_ahead = self._has_ended = False
+        self._pass: object = None
+
+    def __len__(self) -> int:
+        return (self._bins - self.left_over) // self._world_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next pass. After resuming, loop from here."""
+        return self._epoch + 1 if self._waits_at_end else self._epoch
+
+    @property
+    def _waits_at_end(self) -> bool:
+        """It was resumed at an epoch's end, and goes on with the next unless the caller's loop asks for this one."""
+        return self._start == self._bins > 0 and self._asked_epoch != self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. The epoch that was resumed keeps its place."""
+        if (epoch := operator.index(epoch)) < 0:
+            raise SettingsError(f"an epoch cannot be negative, as {epoch} is")
+        if epoch < self._resumed_epoch:
+            raise ResumeError(
+                f"this sampler was resumed in epoch {self._resumed_epoch}, so epoch {epoch} would repeat bins: loop "
+                "from sampler.epoch, and call set_epoch on the loader if accelerate prepared it"
+            )
+        if epoch != self._epoch:
+            self._move(epoch, 0)
+        self._asked_epoch = epoch
+
+    def __iter__(self) -> Iterator[int]:
+        loader = calling_loader()
+        self._check_division(loader)
+        if self._waits_at_end:
+            self._move(self._epoch + 1, 0)
+        elif self._start == self._bins > 0:
+            if loader.is_prepared:  # After an empty pass, accelerate would ask for the same epoch for ever.
+                raise ResumeError(f"epoch {self._epoch} is over: call set_epoch({self._epoch + 1}) on the loader")
+            return
+        elif self._has_ended and self._asked_epoch is None:
+            log.warning("epoch %d begins again, in the same order: call set_epoch before each pass", self._epoch)
+        start, ranks = self._start, self._world_size
+        self._move(self._epoch, start)
+        self._asked_epoch, self._is_ahead = None, loader.runs_ahead
+        self._pass = this_pass = object()
+        order = Permutation(self._bins, self._seed, self._epoch)
+        places = range(start + self._rank, self._bins - (self._bins - start) % self._turn, ranks)
+        for first in range(0, len(places), _BLOCK):
+            for index in order.at(places[first : first + _BLOCK]):
+                if self._pass is not this_pass:
+                    raise SettingsError("the sampler was moved or begun again during this pass: leave the loop first")
+                self._consumed += ranks
+                yield index
+        if self._pass is this_pass:
+            self._start, self._consumed, self._has_ended = 0, self._bins, True
+
+    def _check_division(self, loader: Loader) -> None:
+        if loader.divides and self._world_size > 1:
+            raise SettingsError(
+                "accelerate divides this loader among the ranks, so the sampler must not: leave out rank and world_size"
+            )
+        if not self._has_rank and not loader.is_prepared and (processes := processes_in_job()) > 1:
+            raise SettingsError(
+                f"all {processes} processes would get the same bins: give BinSampler a rank and a world_size "
+                "(0 and 1 if that is meant)"
+            )
+
+    def seek(self, *, step: int | None = None, consumed: int | None = None) -> None:
+        """Begin the next pass after `step` steps of all epochs, or after `consumed` bins of this one, on all ranks."""
+        self._resume(*self._place(step, consumed))
+
+    def _resume(self, epoch: int, consumed: int) -> None:
+        self._move(epoch, self._bins if self._bins - consumed < self._turn else consumed)
+        self._resumed_epoch, self._asked_epoch = epoch, None
+
+    def _place(self, step: int | None, consumed: int | None) -> tuple[int, int]:
+        if step is not None and consumed is None:
+            epoch, consumed = self._start_of(step)
+            # The end of one epoch and not the start of the next, since the caller's loop may still be in the first.
+            return (epoch - 1, self._bins) if epoch and not consumed else (epoch, consumed)
+        if step is not None or consumed is None:
+            raise SettingsError("give either step or consumed")
+        if not 0 <= consumed <= self._bins:
+            raise SettingsError(f"consumed counts the bins of one epoch, from 0 to {self._bins}, not {consumed}")
+        return self.epoch, operator.index(consumed)
+
+    def _start_of(self, step: int) -> tuple[int, int]:
+        if self._global_batch is None:
+            raise SettingsError("to count in steps, give BinSampler the global_batch")
+        if step < 0 or not self._bins:
+            raise SettingsError(f"there is no step {step}")
+        epoch, steps = divmod(operator.index(step), self._bins // self._global_batch)
+        return epoch, steps * self._global_batch
+
+    def bins_of_step(self, step: int) -> list[int]:
+        """The indices that all ranks together train on in one step. Steps count from 0, through all epochs."""
+        epoch, start = self._start_of(step)
+        return Permutation(self._bins, self._seed, epoch).at(range(start, start + self._turn))
+
+    def state_dict(self, *, step: int | None = None, consumed: int | None = None) -> dict[str, int]:
+        """The same on every rank. Under a loader that prefetches, say how far training has got, as for `seek`."""
+        if step is not None or consumed is not None:
+            epoch, consumed = self._place(step, consumed)
+        elif self._is_ahead and not calling_loader().is_stateful:
+            raise SettingsError(
+                "the loader draws bins ahead of training, so the sampler cannot tell how many were used: "
+                "call state_dict(step=...) or state_dict(consumed=...)"
+            )
+        else:
+            epoch, consumed = self._epoch, self._consumed
+        if self._bins - consumed < self._world_size or consumed == self._end_of_pass(epoch):
+            consumed = self._bins  # So that the epoch is over for fewer ranks too.
+        return {"seed": self._seed, "bins": self._bins, "epoch": epoch, "consumed": consumed}
+
+    def _end_of_pass(self, epoch: int) -> int:
+        return self._bins - (self._bins - (self._start if epoch == self._epoch else 0)) % self._turn
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Go on from a state that was saved at any world size."""
+        if any(not isinstance(state.get(key), int) for key in ("seed", "bins", "epoch", "consumed")):
+            raise ResumeError("this is not the state of a BinSampler")
+        if (state["seed"], state["bins"]) != (self._seed, self._bins):
+            raise ResumeError(
+                f"the state is of {state['bins']} bins with seed {state['seed']}, and this sampler has {self._bins} "
+                f"with seed {self._seed}, so their orders differ"
+            )
+        if state["epoch"] < 0 or not 0 <= state["consumed"] <= self._bins:
+            raise ResumeError(f"the state is damaged: {dict(state)}")
+        asked = self._asked_epoch
+        self._resume(state["epoch"], state["consumed"])
+        if asked is not None and calling_loader().is_stateful:  # The caller loaded first, and set the epoch after.
+            self.set_epoch(asked)
