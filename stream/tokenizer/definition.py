@@ -45,6 +45,15 @@ class Definition:
         added = (self.part("added_tokens") or []) + tokens
         return Definition(self.parts | {"added_tokens": msgspec.Raw(msgspec.json.encode(added))}, self.model)
 
+    def stripping_as(self, declared: list[AddedToken]) -> "Definition":
+        """With each added token taking in the whitespace beside it as its namesake among the `declared` does."""
+        wanted, stored = {token.content: token for token in declared}, self.added_tokens()
+        pairs = ((token, wanted.get(token.content, token)) for token in stored)
+        added = [msgspec.structs.replace(token, lstrip=like.lstrip, rstrip=like.rstrip) for token, like in pairs]
+        if added == stored:
+            return self
+        return Definition(self.parts | {"added_tokens": msgspec.Raw(msgspec.json.encode(added))}, self.model)
+
     def part(self, name: str) -> Any:
         return msgspec.json.decode(self.parts.get(name, _NULL))
 

@@ -49,7 +49,7 @@ class TextEnds:
 
     def remarks(self, *, is_plain_text: bool) -> Iterator[Remark]:
         tokenizer, settings = self._tokenizer, self._settings
-        yield from config_remarks(self.opening, tokenizer, settings, matches_special=settings.parse_special)
+        yield from config_remarks(self.opening, tokenizer, settings)
         if is_plain_text and settings.eos is None and _CHAT_TERMINATOR.search(eos := self.names[1]):
             better = [f"; try --eos '{name}'" for name in _TEXT_TERMINATORS if tokenizer.token_id(name) is not None]
             yield "eos-is-chat-terminator", f"EOS is {eos}" + "".join(better[:1])
@@ -67,7 +67,7 @@ def with_bos_as_asked(ids: bytes, tokenizer: Tokenizer, settings: Settings) -> b
     return (bos if settings.wants_bos else b"") + ids.removeprefix(bos)
 
 
-def config_remarks(ids: bytes, tokenizer: Tokenizer, settings: Settings, *, matches_special: bool) -> Iterator[Remark]:
+def config_remarks(ids: bytes, tokenizer: Tokenizer, settings: Settings) -> Iterator[Remark]:
     """Where tokenizer_config.json disagrees with the encoding of a record that starts with `ids`."""
     asked = tokenizer.files.config.get("add_bos_token")
     if settings.wants_bos is None and isinstance(asked, bool) and tokenizer.bos_id is not None:
@@ -76,10 +76,6 @@ def config_remarks(ids: bytes, tokenizer: Tokenizer, settings: Settings, *, matc
             yield "config-disagrees", "it sets add_bos_token, and no BOS is added; pass --bos or --no-bos"
         elif not asked and has_bos and tokenizer.prefix:
             yield "config-disagrees", "it turns add_bos_token off, and a BOS is added; pass --bos or --no-bos"
-    for token, switch in tokenizer.disputed_tokens:
-        if matches_special or not token.special:
-            yield "config-disagrees", f"it gives {token.content} another {switch}; make the two files agree"
-            return
 
 
 def _packed(token_id: int) -> bytes:

@@ -142,7 +142,7 @@ def _spellings(tokenizer: Tokenizer, byte_level: bool) -> list[bytes]:
     byte_fallback = model_option(tokenizer, "byte_fallback")
     to_bytes = {ord(char): byte for byte, char in enumerate(byte_alphabet())}
     spellings = [b""] * tokenizer.vocabulary.size
-    for token, token_id in tokenizer.reference.native.get_vocab().items():
+    for token, token_id in tokenizer.token_ids().items():
         bare = token.removeprefix(prefix).removesuffix(suffix) or token
         if byte_level:
             spellings[token_id] = bare.translate(to_bytes).encode("latin-1", "replace")

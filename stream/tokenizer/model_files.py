@@ -37,6 +37,8 @@ class ModelFiles:
 
 def find_model_files(tokenizer: Any) -> ModelFiles:
     """Resolve the `tokenizer` option."""
+    if isinstance(tokenizer, ModelFiles):  # Another process has resolved it.
+        return tokenizer
     if not isinstance(tokenizer, str):
         return _from_object(tokenizer)
     if tokenizer == "bytes":

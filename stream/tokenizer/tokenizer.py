@@ -28,6 +28,7 @@ class Tokenizer:
             stored = Definition.parse(self.files.definition)
             self._configured = self._configured_tokens(stored)
             self.definition = stored.with_added(self._configured) if self._configured else stored
+            self.definition = self.definition.stripping_as(self._declared_tokens())
             if owns_process:
                 spare_a_core(self.definition)
             self.reference, self.engine = load_engines(self.definition, settings.engine)
@@ -84,6 +85,13 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         return self.reference.token_id(token)
 
+    def token_name(self, token_id: int) -> str:
+        return self.reference.token_name(token_id)
+
+    def token_ids(self) -> dict[str, int]:
+        """The whole vocabulary."""
+        return dict(self.reference.native.get_vocab())
+
     def decode(self, ids: list[int]) -> str:
         return str(self.reference.native.decode(ids, skip_special_tokens=False))
 
@@ -104,17 +112,6 @@ class Tokenizer:
         # Some models name it only by id. One whose tokenizer config says null has none.
         found = None if "bos_token" in self.files.config else self.files.read_json("config.json").get("bos_token_id")
         return found if isinstance(found, int) and 0 <= found < self.vocabulary.size else None
-
-    @cached_property
-    def disputed_tokens(self) -> list[tuple[AddedToken, str]]:
-        """The added tokens to which tokenizer_config.json gives another switch for stripping whitespace, with it."""
-        declared = {token.content: token for token in self._declared_tokens()}
-        return [
-            (token, switch)
-            for token in self.added_tokens
-            for switch in ("lstrip", "rstrip")
-            if getattr(declared.get(token.content, token), switch) != getattr(token, switch)
-        ]
 
     def fingerprint(self) -> str:
         """A digest of all that decides the ids of a text, the engine apart."""

@@ -90,7 +90,6 @@ def case(kind, advice, record, template=TEMPLATE, config=None, **options):
     return pytest.param(kind, advice, record, config, options | {"template": template}, id=kind)
 
 
-STRIPPING_EOS = {"129": {"content": "</s>", **FLAGS, "rstrip": True}}
 NOTED = [
     case("not-as-chat", "as_chat", PAIR, None, {"chat_template": TEMPLATE}),
     case(
@@ -114,7 +113,6 @@ NOTED = [
     case("eos-is-chat-terminator", "try eos '</s>'", TEXT, None, {"eos_token": "<|im_end|>"}),
     case("config-disagrees", "pass bos or no_bos", TEXT, None, {"add_bos_token": True}),
     case("config-disagrees", "pass bos or no_bos", TEXT, None, {"add_bos_token": False, "adds_bos": True}),
-    case("config-disagrees", "another rstrip", GOOD, config={"added_tokens_decoder": STRIPPING_EOS}),
 ]
 
 

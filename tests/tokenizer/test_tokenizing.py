@@ -175,6 +175,16 @@ def test_tokens_that_only_the_config_declares_are_added(saved):
         encoded(folder, ["a"])
 
 
+@pytest.mark.parametrize(("switch", "ids"), [("lstrip", [97, EOS, 32, 98]), ("rstrip", [97, 32, EOS, 98])])
+def test_the_config_decides_whether_a_token_takes_in_whitespace(saved, switch, ids):
+    declared = added(EOS, "<|endoftext|>", special=True, **{switch: True})
+    del declared["id"]
+    folder, _ = saved({"added_tokens_decoder": {str(EOS): declared}})
+    assert encoded(folder, ["a <|endoftext|> b"], parse_special=True, no_eos=True) == [ids]
+    transformers = pytest.importorskip("transformers")
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode("a <|endoftext|> b") == ids
+
+
 def test_a_tokenizer_object_is_left_unchanged(saved):
     _, definition = saved(truncation={"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0})
     given = tokenizers.Tokenizer.from_str(definition)

@@ -60,7 +60,7 @@ class ChatEncoder:
                 remarks += [(place, remark) for remark in rendering.remarks]
             if ends is None and isinstance(tokens, Tokens):
                 ends = self._ends(rendering.text, tokens.ids)
-                on_config = config_remarks(tokens.ids, self._tokenizer, self._settings, matches_special=True)
+                on_config = config_remarks(tokens.ids, self._tokenizer, self._settings)
                 remarks += [(None, remark) for remark in on_config]
         return Encoded(results, sorted(holders), remarks, ends)
 
@@ -141,7 +141,7 @@ def _template_variables(tokenizer: Tokenizer, settings: Settings) -> dict[str, A
             raise SettingsError(f"--template-vars may not set {name!r}")
     named = tokenizer.files.named_tokens()
     if tokenizer.vocabulary.eos_id is not None:
-        named["eos_token"] = tokenizer.reference.token_name(tokenizer.vocabulary.eos_id)
+        named["eos_token"] = tokenizer.token_name(tokenizer.vocabulary.eos_id)
     if tokenizer.named_bos_id is not None:
-        named["bos_token"] = tokenizer.reference.token_name(tokenizer.named_bos_id)
+        named["bos_token"] = tokenizer.token_name(tokenizer.named_bos_id)
     return {**named, **given, **({"bos_token": ""} if settings.wants_bos is False else {})}
