@@ -4,12 +4,14 @@ import tokenizers
 from support import sequences
 
 import stream
-from stream.tokenizer import engines
+
+# tokenizers 1.x compiles a tokenizer before use; 0.23 encodes with it directly.
+COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
 
 def reference(definition, texts, parse_special=False):
     loaded = tokenizers.Tokenizer.from_str(definition)
-    if engines.COMPILES:
+    if COMPILES:
         options = {"encode_special_tokens": not parse_special, "truncation": None, "padding": None}
         return [encoding.ids for encoding in loaded.compile().encode_batch(texts, **options)]
     loaded.no_truncation()

@@ -1,5 +1,6 @@
 """A tokenizer.json, read just far enough to choose an engine and to switch off what would cut, pad or vary."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,7 +36,8 @@ class Definition:
 
     @classmethod
     def parse(cls, text: bytes) -> "Definition":
-        parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        # Most of a stored file is indentation, which every later step would copy and skip again.
+        parts = msgspec.json.decode(msgspec.json.format(text, indent=-1), type=dict[str, msgspec.Raw])
         model = msgspec.json.decode(parts.pop("model", _NULL), type=dict[str, msgspec.Raw])
         if "dropout" in model:
             model["dropout"] = _NULL
@@ -66,6 +68,11 @@ class Definition:
         vocab = msgspec.json.decode(self.model["vocab"], type=dict[str, int] | list[msgspec.Raw])
         return len(vocab) - 1 if isinstance(vocab, list) else max(vocab.values(), default=0)
 
+    def has_more_merges_than(self, count: int) -> bool:
+        merges = self.model["merges"]
+        could_have = len(merges) > count * len('"a b",')
+        return could_have and len(msgspec.json.decode(merges, type=list[msgspec.Raw])) > count
+
     def pre_tokenizers(self) -> list[str]:
         """The types of the pre-tokenizers, in order."""
         top = self.part("pre_tokenizer")
@@ -86,6 +93,22 @@ class Definition:
                 fused = {"type": "Sequence", "pretokenizers": [split, rest | {"use_regex": False}]}
                 parts["pre_tokenizer"] = msgspec.Raw(msgspec.json.encode(fused))
         return Definition(parts, self.model)
+
+    def with_merges_as_strings(self) -> "Definition":
+        """The older form, `"a b"` for `["a", "b"]`, where it can say the same. fastokens needs less memory for it."""
+        merges = bytes(self.model.get("merges", _NULL))
+        # In that form a space ends the first token, and a line may be taken for the header of a merges.txt.
+        if not merges.startswith(b'[["') or any(part in merges for part in (b" ", b"\\u0020", b"#version")):
+            return self
+        # No token holds a space, so those that are put after the commas cannot be mistaken.
+        strings = msgspec.json.format(merges, indent=0).replace(b'"], ["', b'","').replace(b'", "', b" ")
+        return Definition(self.parts, self.model | {"merges": msgspec.Raw(memoryview(strings)[1:-1])})
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(msgspec.json.encode([self.parts, [(key, len(raw)) for key, raw in self.model.items()]]))
+        for raw in self.model.values():
+            digest.update(raw)
+        return digest.hexdigest()
 
     def to_json(self) -> str:
         return msgspec.json.encode({**self.parts, "model": self.model}).decode()

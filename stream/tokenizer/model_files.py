@@ -1,5 +1,6 @@
 """Finds a tokenizer's definition and the config files beside it."""
 
+import codecs
 import json
 import os
 from dataclasses import dataclass, field
@@ -52,9 +53,11 @@ def find_model_files(tokenizer: Any) -> ModelFiles:
         path = hub_folder(tokenizer)
     file = path / "tokenizer.json" if path.is_dir() else path
     try:
-        definition = file.read_text(encoding="utf-8-sig").encode()
-    except (OSError, UnicodeError) as error:
+        definition = file.read_bytes().removeprefix(codecs.BOM_UTF8)
+    except OSError as error:
         raise SettingsError(f"--tokenizer {tokenizer}: cannot read it as a tokenizer.json: {error}") from error
+    if b"\r" in definition:  # A tokenizer's fingerprint does not depend on its line endings.
+        definition = definition.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return ModelFiles(tokenizer, definition, file.parent, _read_json(file.parent / "tokenizer_config.json"))
 
 

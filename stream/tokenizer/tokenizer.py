@@ -13,8 +13,10 @@ from stream.errors import BadRecord, SettingsError, StreamError
 from stream.model.batches import Vocabulary
 from stream.parsing.finder import TokenFinder
 from stream.settings import LARGEST_ID, Settings
+from stream.tokenizer.choice import load_engine, return_free_memory, spare_a_core
 from stream.tokenizer.definition import AddedToken, Definition
-from stream.tokenizer.engines import load_engines, spare_a_core
+from stream.tokenizer.engines import LazyReference, TokenizersEngine
+from stream.tokenizer.long_s import LongS
 from stream.tokenizer.model_files import find_model_files
 
 
@@ -31,18 +33,25 @@ class Tokenizer:
             self.definition = self.definition.stripping_as(self._declared_tokens())
             if owns_process:
                 spare_a_core(self.definition)
-            self.reference, self.engine = load_engines(self.definition, settings.engine)
+            self.engine, outline = load_engine(self.definition, settings.engine)
             if stray := [token for token in self._configured if self.token_id(token.content) != token.id]:
                 raise ValueError(f"tokenizer_config.json gives {stray[0].content!r} an id that it cannot have")
             self.added_tokens = self.definition.added_tokens()
-            self.prefix, self.suffix = self._own_tokens()
+            self.prefix, self.suffix = array("i", outline.prefix).tobytes(), array("i", outline.suffix).tobytes()
         except StreamError:
             raise
         except Exception as error:  # tokenizers raises plain Exceptions.
             raise SettingsError(f"--tokenizer {self.files.name}: not a usable tokenizer.json: {error}") from error
-        self._ignores_case = "(?i" in str(self.definition.part("pre_tokenizer"))
+        self._reference = LazyReference(self.definition)
+        self._long_s = LongS(self.definition)
         self.special = TokenFinder(token.content for token in self.added_tokens if token.special)
-        self.vocabulary = Vocabulary(self._size(), self._find_eos(), self.engine.name)
+        self.vocabulary = Vocabulary(self._size(outline.largest_model_id), self._find_eos(), self.engine.name)
+        return_free_memory()
+
+    @property
+    def reference(self) -> TokenizersEngine:
+        """The engine whose ids are right by definition. Beside another engine, the first use loads it."""
+        return self.engine if isinstance(self.engine, TokenizersEngine) else self._reference.get()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process loads its own."""
@@ -68,36 +77,36 @@ class Tokenizer:
     def encode_all(self, texts: list[str], parse_special: bool) -> list[bytes | memoryview]:
         """The same without a copy of each text's ids. Raises whatever the engine does if any text fails."""
         encoded = list(self.engine.encode(texts, parse_special))
-        # In a regex that ignores case, only tokenizers takes a long s for an s.
-        if self._ignores_case and self.engine is not self.reference:
-            for place in [place for place, text in enumerate(texts) if "ſ" in text]:
+        if not isinstance(self.engine, TokenizersEngine):
+            for place in self._long_s.places(texts, parse_special):
                 [encoded[place]] = self.reference.encode([texts[place]], parse_special)
         return encoded
 
     def _encode_alone(self, text: str, parse_special: bool) -> bytes | BadRecord:
         with suppress(Exception):
             return bytes(self.encode_all([text], parse_special)[0])
+        reference = self.reference  # If it cannot be loaded, that is no fault of the record.
         try:
-            return self.reference.encode([text], parse_special)[0]
+            return bytes(reference.encode([text], parse_special)[0])
         except Exception as error:
             return BadRecord("cannot-tokenize", f"the tokenizer fails on this text: {error}")
 
     def token_id(self, token: str) -> int | None:
-        return self.reference.token_id(token)
+        return self.engine.token_id(token)
 
     def token_name(self, token_id: int) -> str:
-        return self.reference.token_name(token_id)
+        return self.engine.token_name(token_id)
 
     def token_ids(self) -> dict[str, int]:
         """The whole vocabulary."""
-        return dict(self.reference.native.get_vocab())
+        return self.engine.token_ids()
 
     def decode(self, ids: list[int]) -> str:
         return str(self.reference.native.decode(ids, skip_special_tokens=False))
 
     def spell(self, ids: bytes) -> str:
         """The tokens' names, end to end."""
-        return "".join(map(self.reference.token_name, array("i", ids)))
+        return "".join(map(self.engine.token_name, array("i", ids)))
 
     @cached_property
     def bos_id(self) -> int | None:
@@ -128,21 +137,9 @@ class Tokenizer:
         tokens = [msgspec.convert(token | {"id": int(id)}, AddedToken) for id, token in declared.items()]
         return sorted(tokens, key=lambda token: token.id)
 
-    def _own_tokens(self) -> tuple[bytes, bytes]:
-        # A text with no ids would not show on which side of it the added ones go.
-        for text in ("a", self.reference.native.id_to_token(self.reference.native.get_vocab_size(False) - 1) or ""):
-            try:
-                bare, whole = self.reference.own_tokens(text)
-            except Exception:
-                continue
-            starts = [start for start in range(len(whole) + 1) if whole[start : start + len(bare)] == bare]
-            if len(starts) == 1:
-                return array("i", whole[: starts[0]]).tobytes(), array("i", whole[starts[0] + len(bare) :]).tobytes()
-        raise ValueError("cannot tell which tokens its post-processor adds")
-
-    def _size(self) -> int:
+    def _size(self, largest_model_id: int) -> int:
         added = [self.token_id(token.content) or 0 for token in self.added_tokens]
-        largest = max(self.definition.largest_model_id, *added, *array("i", self.prefix + self.suffix), 0)
+        largest = max(largest_model_id, *added, *array("i", self.prefix + self.suffix), 0)
         if largest > LARGEST_ID:
             raise SettingsError(f"--tokenizer {self.files.name}: id {largest} does not fit in 32 bits")
         return int(largest) + 1
@@ -158,7 +155,7 @@ class Tokenizer:
             found = self.files.read_json(name).get("eos_token_id")
             # Of several stop tokens, the first is the one that ends a plain text.
             found = found[0] if isinstance(found, list) and found else found
-            if isinstance(found, int) and 0 <= found <= LARGEST_ID and self.reference.native.id_to_token(found):
+            if isinstance(found, int) and 0 <= found <= LARGEST_ID and self.token_name(found):
                 return found
         return None
 

@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 from support import EOS, sequences
-from tokenizer_kit import encoded, reference
+from tokenizer_kit import COMPILES, encoded, reference
 
 import stream
 from stream.tokenizer import engines
@@ -67,12 +67,12 @@ def test_the_fast_engine_is_chosen_for_gpt2_and_is_exact(texts):
 def test_fusing_the_digit_split_changes_no_id(texts):
     pytest.importorskip("fastokens")
     tokenizer = loaded("HuggingFaceTB/SmolLM2-135M-Instruct", "fastokens")
-    if engines.COMPILES:  # The two lines have different Unicode tables.
+    if COMPILES:  # The two lines have different Unicode tables.
         texts = [text.replace("\U00011de0", "") for text in texts]
     assert list(map(bytes, tokenizer.encode(texts, False))) == tokenizer.reference.encode(texts, False)
 
 
-def test_an_engine_that_fails_the_probe_is_never_used(monkeypatch):
+def test_an_engine_that_fails_the_probe_is_never_used(monkeypatch, empty_cache):
     monkeypatch.setattr(engines.FastokensEngine, "encode", lambda self, texts, special: [bytes(4) for _ in texts])
     run = stream.pack([{"text": "a"}], tokenizer="bytes", pack_size=2)
     assert (sequences(run), run.stats.engine) == ([[97, EOS]], "tokenizers")
@@ -189,7 +189,7 @@ def test_a_tokenizer_object_is_left_unchanged(saved):
     _, definition = saved(truncation={"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0})
     given = tokenizers.Tokenizer.from_str(definition)
     before = given.to_str()
-    for each in [given, given.compile()] if engines.COMPILES else [given]:
+    for each in [given, given.compile()] if COMPILES else [given]:
         assert encoded(each, ["abcd"], eos="<|endoftext|>") == [[*b"abcd", EOS]]
     assert given.to_str() == before
 
