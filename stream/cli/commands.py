@@ -135,6 +135,7 @@ def lengths(**flags: Any) -> None:
 @click.argument("output")
 @click.option("--tokenizer", metavar="NAME", help="To decode with. By default the one in a folder's manifest.")
 @click.option("-n", "--bins", type=click.IntRange(0), default=2, show_default=True, help="How many bins to show.")
+@click.option("--bin", "chosen", metavar="N", type=click.IntRange(0), multiple=True, help="Show only this bin, from 0.")
 @click.option("--sample", type=click.IntRange(0), default=10_000, show_default=True, help="Bins to count; 0 is all.")
 @click.option("--pack-size", type=click.IntRange(1), help="For the fill of a file. By default its longest row.")
 @click.option("--split", type=click.Choice(["train", "validation"]), default="train", help="Of a folder.")
@@ -144,6 +145,7 @@ def inspect(**flags: Any) -> None:
     \b
     Examples:
       streampack inspect packed/
+      streampack inspect packed/ --bin 81234 --bin 907
       streampack inspect sft.parquet --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
     """
     from stream.cli.inspecting import run_inspect
@@ -152,13 +154,19 @@ def inspect(**flags: Any) -> None:
 
 
 @streampack.command()
-@click.argument("folder", metavar="DIR")
-def verify(folder: str) -> None:
-    """Check a folder's checksums, counts and rows, and that every shard is there and finished."""
+@click.argument("output")
+def verify(output: str) -> None:
+    """Check a folder's checksums, counts and rows, and that every shard is there and finished. Or check one file."""
     from stream.dataset.folder import Folder
-    from stream.dataset.verify import find_faults
+    from stream.dataset.reader import is_folder
+    from stream.dataset.verify import check_file, find_faults
 
-    opened, faults = Folder.open(folder), 0
+    if not is_folder(output):
+        counts, has_layout = check_file(output)
+        limit = "" if has_layout else "; it records no pack size or vocabulary to hold them against"
+        click.echo(f"{printable(output)}: ok: {counts.bins:,} bins, {counts.tokens:,} tokens{limit}")
+        return
+    opened, faults = Folder.open(output), 0
     for fault in find_faults(opened):
         _complain(fault)
         faults += 1
@@ -166,7 +174,7 @@ def verify(folder: str) -> None:
         raise click.exceptions.Exit(1)
     parts = [part for _, part in opened.parts()]
     bins, tokens = sum(part.bins for part in parts), sum(part.tokens for part in parts)
-    click.echo(f"{printable(folder)}: ok: {len(parts):,} parts, {bins:,} bins, {tokens:,} tokens")
+    click.echo(f"{printable(output)}: ok: {len(parts):,} parts, {bins:,} bins, {tokens:,} tokens")
 
 
 def _complain(message: str) -> None:

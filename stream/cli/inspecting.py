@@ -1,7 +1,7 @@
 """`streampack inspect`: bins as text, with what is trained set apart, and histograms."""
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from itertools import chain, groupby, islice, pairwise
 
@@ -9,11 +9,13 @@ import click
 import numpy as np
 
 from stream.cli.charts import histogram, length_classes
+from stream.dataset.indexed import BinDataset
 from stream.dataset.folder import Folder
 from stream.dataset.reader import is_folder, read_single
 from stream.errors import SettingsError, printable
 from stream.formats import FORMATS, format_of
 from stream.model.bins import Bin
+from stream.model.sources import Source
 from stream.settings import Settings
 from stream.tokenizer.loading import load_tokenizer
 
@@ -22,9 +24,17 @@ Decode = Callable[[list[int]], str]
 _FILL_EDGES = [0, 50, 75, 90, 95, 99, 100]
 
 
-def run_inspect(output: str, tokenizer: str | None, bins: int, sample: int, pack_size: int | None, split: str) -> None:
+def run_inspect(
+    output: str,
+    tokenizer: str | None,
+    bins: int,
+    chosen: tuple[int, ...],
+    sample: int,
+    pack_size: int | None,
+    split: str,
+) -> None:
     fingerprint, shift = None, FORMATS[format_of(output) or "jsonl"].shift
-    has_fill = True
+    has_fill, recipe_sources = True, dict[str, str]()
     if is_folder(output):
         folder = Folder.open(output)
         for problem in folder.problems:
@@ -34,20 +44,27 @@ def run_inspect(output: str, tokenizer: str | None, bins: int, sample: int, pack
         has_fill = pack_size is not None
         if manifest.tokenizer is not None and tokenizer is None:
             tokenizer, fingerprint = manifest.tokenizer.name, manifest.tokenizer.fingerprint
-        eos = manifest.settings["eos"]
+        eos, recipe_sources = manifest.settings["eos"], _recipe_sources(folder)
         rows: Iterator[Bin] = chain.from_iterable(folder.read(*part) for part in folder.parts(split))
     else:
         rows, eos = read_single(output), None
-    decode = _decoder(tokenizer, fingerprint, eos) if bins else None
+    picked = _picked(output, split, chosen)
+    decode = _decoder(tokenizer, fingerprint, eos) if bins or picked else None
     coloured = sys.stdout.isatty()
-    if bins:
+    if bins or picked:
         click.echo("Trained tokens are " + (click.style("green", fg="green") if coloured else "between ⟦ and ⟧") + ".")
+    if picked:
+        for number, packed in picked.items():
+            click.echo("\n".join(_show(number, packed, decode, coloured, recipe_sources)))
+        if not packed.sources:
+            _warn("these bins do not say where they came from; pack with --sources, or --keep id")
+        return
     used: Counter[int] = Counter()
     lengths: Counter[int] = Counter()
     trained = widest = 0
     for number, packed in enumerate(islice(rows, max(sample, bins) if sample else None)):
         if number < bins:
-            click.echo("\n".join(_show(number, packed, decode, coloured)))
+            click.echo("\n".join(_show(number, packed, decode, coloured, recipe_sources)))
         used[int((packed.real_lengths - shift).sum())] += 1
         widest = max(widest, int((packed.seq_lengths - shift).sum()))
         lengths.update(packed.real_lengths.tolist())
@@ -63,6 +80,34 @@ def run_inspect(output: str, tokenizer: str | None, bins: int, sample: int, pack
     if has_fill:
         histogram(f"Fill, of {size:,} slots", _fill_classes(used, size))
     histogram("Sequence length", length_classes(lengths))
+
+
+def _picked(output: str, split: str, chosen: tuple[int, ...]) -> dict[int, Bin]:
+    """The bins that have these numbers in a BinDataset."""
+    if not chosen:
+        return {}
+    if output == "-":
+        raise SettingsError("--bin needs a file or folder, not stdin")
+    data = BinDataset(output, split=split, allow_unfinished=True)
+    if max(chosen) >= len(data):
+        raise SettingsError(f"--bin {max(chosen)}: it has {len(data):,} bins, which count from 0", f"{output}: ")
+    return {number: data[number] for number in chosen}
+
+
+def _recipe_sources(folder: Folder) -> dict[str, str]:
+    """For each file, the source of a recipe that read it."""
+    names = defaultdict[str, set[str]](set)
+    for each in (each for manifest in folder.manifests for each in manifest.inputs):
+        if each.source:
+            names[each.name].add(each.source)
+    return {file: " or ".join(sorted(sources)) for file, sources in names.items()}
+
+
+def _origin(source: Source, recipe_sources: dict[str, str]) -> str:
+    name = f"{recipe_sources[source.file]}: " if source.file in recipe_sources else ""
+    piece = f", token {source.first_token} on" if source.first_token else ""
+    kept = f", {source.kept_json}" if source.kept else ""
+    return printable(f", from {name}{source.file} line {source.line}{piece}{kept}")
 
 
 def _warn(message: str) -> None:
@@ -83,7 +128,7 @@ def _decoder(name: str | None, fingerprint: str | None, eos: str | None) -> Deco
     return loaded.decode
 
 
-def _show(number: int, packed: Bin, decode: Decode | None, coloured: bool) -> Iterator[str]:
+def _show(number: int, packed: Bin, decode: Decode | None, coloured: bool, recipe_sources: dict[str, str]) -> Iterator[str]:
     yield click.style(
         f"\n=== bin {number}: {len(packed.input_ids)} tokens, {len(packed.seq_lengths)} sequences", bold=True
     )
@@ -94,7 +139,7 @@ def _show(number: int, packed: Bin, decode: Decode | None, coloured: bool) -> It
         if padding := packed.seq_lengths[place] - real:
             heading += f", then {padding} of padding"
         if packed.sources:
-            heading += f", from {printable(packed.sources[place].file)} line {packed.sources[place].line}"
+            heading += _origin(packed.sources[place], recipe_sources)
         yield click.style(heading, fg="cyan")
         yield "".join(_marked(text, is_trained, coloured) for text, is_trained in _runs(ids, trains, decode))
 

@@ -1,16 +1,24 @@
-"""Checks a folder against its manifests."""
+"""Checks a folder against its manifests, or one file against what is known of it."""
 
+import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from stream.dataset.folder import Folder
+from stream.dataset.packed_inputs import folder_at
+from stream.dataset.reader import read_single
 from stream.errors import DataError, io_errors
+from stream.formats import format_of, stored_layout
 from stream.formats.counts import Counts
 from stream.model.bins import Bin, Bins
+from stream.model.layout import RowLayout
 from stream.model.stats import Stats
 from stream.packing.accounting import nothing_packed
+from stream.settings import LARGEST_ID
+from stream.storage.inputs import PART_NAME
 from stream.stored.manifest import PART_STARTS, Manifest, Part
 
 
@@ -36,29 +44,59 @@ def find_faults(folder: Folder) -> Iterator[str]:
     yield from (f"{folder.location}: {problem}" for problem in folder.problems)
 
 
-def _check_part(folder: Folder, manifest: Manifest, part: Part) -> None:
-    name, counts = f"{folder.location}/{part.files[0].name}", Counts()
-    for row, packed in enumerate(folder.read(manifest, part), 1):
-        if fault := _row_fault(packed, manifest):
+def check_file(name: str) -> tuple[Counts, bool]:
+    """What it holds, and whether its layout was there to check the rows against. Raises DataError at a fault."""
+    if found := _as_part(name):
+        return _check_part(*found), True
+    format, layout = format_of(name), None
+    if format and os.path.isfile(name):
+        layout = stored_layout(format, Path(name))
+    counts = _counted(read_single(name), name, layout or RowLayout(LARGEST_ID), None)
+    if not counts.bins:
+        raise DataError("it holds no bins", name)
+    return counts, layout is not None
+
+
+def _as_part(name: str) -> tuple[Folder, Manifest, Part] | None:
+    location, _, base = name.rpartition("/")
+    if PART_NAME.match(base) and (folder := folder_at(location or ".")):
+        for manifest, part in folder.parts():
+            if any(file.name == base for file in part.files):
+                return folder, manifest, part
+        raise DataError("no manifest lists this part", name)
+    return None
+
+
+def _counted(bins: Iterator[Bin], name: str, layout: RowLayout, max_sequences: int | None) -> Counts:
+    counts = Counts()
+    for row, packed in enumerate(bins, 1):
+        if fault := _row_fault(packed, layout, max_sequences):
             raise DataError(fault, name, row, "row")
-        counts.add(Bins.join([packed]), manifest.layout)
+        counts.add(Bins.join([packed]), layout)
+    return counts
+
+
+def _check_part(folder: Folder, manifest: Manifest, part: Part) -> Counts:
+    name = f"{folder.location}/{part.files[0].name}"
+    counts = _counted(folder.read(manifest, part), name, manifest.layout, manifest.settings["max_sequences"])
     for field, found in msgspec.structs.asdict(counts).items():
         if found != getattr(part, field):
             raise DataError(f"the manifest gives {field} as {getattr(part, field)}, but it is {found}", name)
+    return counts
 
 
-def _row_fault(packed: Bin, manifest: Manifest) -> str | None:
-    layout, slots = manifest.layout, packed.seq_lengths - manifest.layout.shift
+def _row_fault(packed: Bin, layout: RowLayout, max_sequences: int | None) -> str | None:
+    slots = packed.seq_lengths - layout.shift
     total = int(slots.sum())
     if total > layout.pack_size or (layout.pad and total != layout.pack_size):
         return f"it takes {total} slots, and the pack size is {layout.pack_size}"
-    if len(slots) > (manifest.settings["max_sequences"] or len(slots)):
+    if len(slots) > (max_sequences or len(slots)):
         return f"it has {len(slots)} sequences, more than --max-sequences"
     if (slots[: -1 if layout.pad else None] % layout.align).any():
         return f"a sequence is not aligned to {layout.align}"
     if layout.vocab_size is not None and packed.input_ids.max() >= layout.vocab_size:
         return f"id {packed.input_ids.max()} is outside the vocabulary"
-    if layout.pads:
+    if (packed.real_lengths < packed.seq_lengths).any():
         padding = packed.position_ids >= np.repeat(packed.real_lengths, packed.seq_lengths)
         if (padding if packed.loss_mask is None else padding & packed.loss_mask).any():
             return "padding is trained"

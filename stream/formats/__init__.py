@@ -133,3 +133,7 @@ def count_bins(format: FormatName, path: Path, name: str) -> int:
 
 def _module(format: FormatName) -> Any:
     return importlib.import_module(f"stream.formats.{format}")
+
+
+def stored_layout(format: FormatName, path: Path) -> RowLayout | None:
+    return None

@@ -57,7 +57,8 @@ def nemo_columns(bins: Bins, layout: RowLayout) -> dict[str, Column]:
 
 def refuse_late_mask(bins: Bins, layout: RowLayout) -> None:
     if not layout.masked and bins.loss_mask is not None and not bins.loss_mask.all():
-        raise DataError("the first record had no mask and a later one has; give the first one a loss_mask too")
+        advice = "in a format that holds masks, begin with an input that has them, or give that record a loss_mask"
+        raise DataError(f"the first record had no mask and a later one has; {advice}")
 
 
 def bin_of(row: dict[str, Any]) -> Bin:
@@ -84,6 +85,7 @@ def bin_of(row: dict[str, Any]) -> Bin:
         mask = labels != IGNORED_LABEL
         _require(labels.shape == ids.shape and (labels == ids)[mask].all(), "its labels are not its ids or -100")
     sources = [source_of(**source) for source in row["sources"]] if row.get("sources") else None
+    _require(sources is None or len(sources) == len(lengths), "its sources and its sequences differ in number")
     return Bin(ids, lengths, real, None if mask is None or mask.all() else mask, sources)
 
 

@@ -37,7 +37,8 @@ class Vocabulary:
 
     size: int
     eos_id: int | None
-    engine: str
+    # None where it is that of a packed input.
+    engine: str | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,7 +39,7 @@ class Account:
     def count_batch(self, batch: Batch[Sequence], tokens: int) -> None:
         """`tokens` are those of the batch's sequences."""
         stats, rejects = self.stats, sorted(batch.rejects, key=lambda reject: reject.line)
-        stats.engine = batch.vocabulary.engine if batch.vocabulary else stats.engine
+        stats.engine = (batch.vocabulary and batch.vocabulary.engine) or stats.engine
         if "chat" in batch.met:
             stats.template_date = self._settings.date.isoformat()
         _count_records(stats, batch, tokens, rejects)

@@ -35,7 +35,7 @@ def read_input_ids(record: Record) -> Tokens:
         return values
 
     if any(record.get(key) is not None for key in BOUNDARY_KEYS):
-        advice = "such rows are taken apart only in an input that begins with one, and not in a queue"
+        advice = "such rows are taken apart only in an input that begins with one, and not from a queue"
         raise BadRecord("packed-row", f"this row is packed already; {advice}")
     ids = integers("input_ids", required(record, "input_ids", list), "bad-ids")
     if len(ids) and ids.min() < 0:

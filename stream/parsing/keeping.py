@@ -18,7 +18,7 @@ from stream.settings import Settings
 
 def with_sources(batch: Batch[Raw], before: Batch[Raw], settings: Settings) -> Batch[Raw]:
     """`before` is the batch as it was before `--prepare`. A field that the function left out is taken from there."""
-    if not settings.sources or not (settings.keep or PackedSequence in map(type, before.records)):
+    if not settings.sources or not (settings.keep or any(isinstance(raw, PackedSequence) for raw in before.records)):
         return batch
     sources, notices = {}, list(batch.notices)
     for line, raw, original in zip(batch.lines, batch.records, before.records, strict=True):

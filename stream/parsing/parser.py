@@ -98,6 +98,8 @@ def opening_of(raws: Iterable[Any], given: Shape | None) -> Opening | None:
     if given not in (None, "input_ids"):
         return Opening(given)
     for raw in raws:
+        if isinstance(raw, PackedSequence):
+            return Opening("input_ids", raw.masked or raw.tokens().mask is not None)
         with suppress(BadRecord, RecursionError):
             record = {} if isinstance(raw, BadRecord) else decode_record(raw)[0]
             if (shape := shape_of(record, (given,)) if given else shape_of(record)) == "input_ids":

@@ -1,6 +1,6 @@
 """The raw records of one input, whatever it is: a file, a pipe, a URL or an iterable."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from typing import IO, Any
 
@@ -28,23 +28,28 @@ class FrameSource:
         self, settings: Settings, columns: parquet.ChooseColumns, loop_token: Any = None, batch_bytes: int = CHUNK_BYTES
     ) -> None:
         self._columns = columns
-        self._batch_bytes = batch_bytes
+        self.settings = settings
+        self.batch_bytes = batch_bytes
         self.limit = settings.max_record_bytes
         self.loop_token = loop_token
         self.bytes_read = 0
 
     def frames(self, each: Input) -> FrameStream:
-        return capped(self._uncapped(each), each.name)
+        return capped(self.unpacker()(self.stored_frames(each)), each.name)
+
+    def unpacker(self) -> Callable[[FrameStream], FrameStream]:
+        """What turns the stored records of one input into those to pack. Here they are the same."""
+        return lambda stream: stream
 
     def parquet_frames(self, file: IO[bytes], name: str) -> FrameStream:
-        return numbered(parquet.parquet_rows(file, name, self._columns, self.limit, self._batch_bytes))
+        return numbered(parquet.parquet_rows(file, name, self._columns, self.limit, self.batch_bytes))
 
-    def _uncapped(self, each: Input) -> FrameStream:
+    def stored_frames(self, each: Input) -> FrameStream:
         if each.items is not None:
-            yield from iterable_frames(each.items, self.limit, self.loop_token, self._batch_bytes)
+            yield from iterable_frames(each.items, self.limit, self.loop_token, self.batch_bytes)
             return
         # A small batch takes a smaller read still, since that may be compressed.
-        size = self._batch_bytes if self._batch_bytes == CHUNK_BYTES else self._batch_bytes // 4
+        size = self.batch_bytes if self.batch_bytes == CHUNK_BYTES else self.batch_bytes // 4
         with io_errors(each.name, "read it"), ExitStack() as stack:
             chunks = stack.enter_context(closing(chunks_of(each, size)))
             first = next(chunks, None)
@@ -58,9 +63,9 @@ class FrameSource:
             elif first is not None:
                 plain = decompressed(self._counted([first], chunks), each.name)
                 del first
-                if self._batch_bytes < CHUNK_BYTES:  # One block of zstd can be several small batches.
-                    plain = cut(plain, self._batch_bytes)
-                yield from framed(gathered(plain, self._batch_bytes), each.name, self.limit)
+                if self.batch_bytes < CHUNK_BYTES:  # One block of zstd can be several small batches.
+                    plain = cut(plain, self.batch_bytes)
+                yield from framed(gathered(plain, self.batch_bytes), each.name, self.limit)
 
     def _counted(self, taken: list[bytes], rest: Iterator[bytes]) -> Chunks:
         while (chunk := taken.pop() if taken else next(rest, None)) is not None:

@@ -3,6 +3,8 @@
 from array import array
 from typing import Any
 
+import msgspec
+
 from stream.model.records import ID_BYTES, Tokens
 from stream.model.sources import Source
 
@@ -16,11 +18,13 @@ class PackedSequence(bytes):
     length: int
     # Where it came from before it was packed, if its row says.
     source: Source | None
+    # The new rows need a mask, since other sequences of its input may have one.
+    masked: bool
 
     @classmethod
-    def of(cls, ids: bytes, mask: bytes | None, source: Source | None) -> "PackedSequence":
+    def of(cls, ids: bytes, mask: bytes | None, source: Source | None, masked: bool) -> "PackedSequence":
         sequence = cls(ids if mask is None else ids + mask)
-        sequence.length, sequence.source = len(ids) // ID_BYTES, source
+        sequence.length, sequence.source, sequence.masked = len(ids) // ID_BYTES, source, masked
         return sequence
 
     def tokens(self) -> Tokens:
@@ -31,3 +35,18 @@ class PackedSequence(bytes):
         tokens = self.tokens()
         mask = {} if tokens.mask is None else {"loss_mask": list(tokens.mask)}
         return (self.source.kept if self.source else {}) | {"input_ids": array("i", tokens.ids).tolist()} | mask
+
+
+class SpelledSequence(PackedSequence):
+    """The same as JSON, which is what a user's stage expects of a raw record."""
+
+    _plain: PackedSequence
+
+    @classmethod
+    def like(cls, plain: PackedSequence) -> "SpelledSequence":
+        spelled = cls(msgspec.json.encode(plain.fields()))
+        vars(spelled).update(vars(plain), _plain=plain)
+        return spelled
+
+    def tokens(self) -> Tokens:
+        return self._plain.tokens()

@@ -56,6 +56,7 @@ class _RowEncoder:
         # The other columns' names stay, for the message that shows a record's keys.
         self._unread = dict.fromkeys(column for column in schema.names if column not in main)
         restorers = {field.name: _restorer(field.type) for field in schema if field.name in self.columns}
+        restorers |= {field.name: str for field in schema if field.name in side - main and _reads_as_text(field.type)}
         self._restorers = {column: restore for column, restore in restorers.items() if restore}
 
     def encode(self, row: dict[str, Any]) -> Raw:
@@ -72,6 +73,12 @@ class _RowEncoder:
         restored = RestoredRow(raw)
         restored.stored = stored if isinstance(stored, bytes) else b""
         return restored
+
+
+def _reads_as_text(kind: Any) -> bool:
+    """JSON has no dates, decimals or UUIDs, and `--keep` may name one."""
+    types = import_extra("pyarrow", "parquet").types
+    return types.is_temporal(kind) or types.is_decimal(kind) or getattr(kind, "extension_name", None) == "arrow.uuid"
 
 
 def _restored(restore: Restore | None, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Estimates how many bytes of records some inputs hold, from a sample of each kind of file."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import closing
 from itertools import islice
 from operator import length_hint
@@ -17,13 +18,13 @@ _SAMPLE_BYTES = 1 << 20
 _SAMPLE_RECORDS = 1000
 
 
-def record_bytes(inputs: list[Input], source: FrameSource) -> int | None:
+def record_bytes(inputs: list[Input], limit: int, expansion: Callable[[Input], float]) -> int | None:
     """Of a shard's inputs, its own share. None if one of them cannot be measured."""
     kinds, total = defaultdict(list), 0.0
     for each in inputs:
         if isinstance(each.items, list | tuple):
             sample = each.items[:: len(each.items) // _SAMPLE_RECORDS + 1]
-            mean = sum(length_hint(to_raw(record, source.limit)) for record in sample) / max(len(sample), 1)
+            mean = sum(length_hint(to_raw(record, limit)) for record in sample) / max(len(sample), 1)
             total += mean * len(each.items) * len(each.residues) / each.stride
         elif each.size is None:
             return None
@@ -31,11 +32,12 @@ def record_bytes(inputs: list[Input], source: FrameSource) -> int | None:
             kinds[PurePath(each.name).suffix].append(each)
     for files in kinds.values():
         stored = sum((each.size or 0) * len(each.residues) / each.stride for each in files)
-        total += stored and stored * _expansion(max(files, key=lambda each: each.size or 0), source)
+        total += stored and stored * expansion(max(files, key=lambda each: each.size or 0))
     return round(total)
 
 
-def _expansion(each: Input, source: FrameSource) -> float:
+def expansion_of(each: Input, source: FrameSource) -> float:
+    """The bytes of records that each stored byte of a file gives."""
     decompressor, stored, plain = Decompressor(each.name), 0, 0
     with io_errors(each.name, "read it"), closing(chunks_of(each, _SAMPLE_BYTES)) as chunks:
         for chunk in filter(None, chunks):

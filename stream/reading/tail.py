@@ -23,6 +23,7 @@ class Tail:
         self._source = source
         self._decompressor = Decompressor(name)
         self._framer = Framer(name, source.limit)
+        self._unpacked = source.unpacker()
         self._head_crc = self._tail_crc = 0
         self._is_parquet = False
         self.offset = 0
@@ -39,7 +40,7 @@ class Tail:
 
     def frames(self, file: IO[bytes], end: int, *, is_last: bool = False) -> FrameStream:
         """The records that are complete within `end` bytes. If the stretch `is_last`, what remains must be one too."""
-        return capped(self._uncapped(file, end, is_last), self._name)
+        return capped(self._unpacked(self._uncapped(file, end, is_last)), self._name)
 
     def _uncapped(self, file: IO[bytes], end: int, is_last: bool) -> FrameStream:
         magic, descriptor = parquet.MAGIC, file.fileno()

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from stream.dataset.packed_inputs import list_with_packed
 from stream.errors import DataError, ResumeError, SettingsError, io_errors
 from stream.formats import FORMATS
 from stream.model.stats import SourceStats, Stats
@@ -18,10 +19,11 @@ from stream.reading.schedule import Past, Schedule, resumed, start_of
 from stream.reading.shards import combined, share_of
 from stream.reading.sizes import record_bytes
 from stream.recipes import Recipe, RecipeSource
+from stream.running.inheriting import Inheritance
 from stream.running.peeking import frame_source, peek
 from stream.settings import Settings, Shape
 from stream.storage.inputs import QUEUE, Input
-from stream.storage.listing import list_inputs, without_links
+from stream.storage.listing import without_links
 from stream.stored.manifest import is_complete
 from stream.stored.state import Ledger, mix_changes
 
@@ -43,11 +45,12 @@ class SourcePlan:
 class MixPlan:
     """`demand` passes between the run's reader and its mix."""
 
-    def __init__(self, sources: list[SourcePlan], pinned: list[dict[str, Any]]) -> None:
+    def __init__(self, sources: list[SourcePlan], pinned: list[dict[str, Any]], saved: Ledger | None) -> None:
         self.sources = sources
         self.pinned = pinned
+        self.inheritance = Inheritance.of([(plan.schedule.listed, plan.settings) for plan in sources], saved)
         # If any source has masks, all rows do.
-        self.masked = any(map(_has_masks, sources))
+        self.masked = self.inheritance.masked or any(map(_has_masks, sources))
         self.demand = Demand([plan.share for plan in sources])
 
     def shares(self, stats: Stats) -> list[Share]:
@@ -85,7 +88,7 @@ def plan_mix(recipe: Recipe, given: Settings, saved: Ledger | None) -> tuple[Sch
     )
     total = sum(sizes)
     return schedule, MixPlan(
-        [replace(plan, share=size / total) for plan, size in zip(plans, sizes, strict=True)], pinned
+        [replace(plan, share=size / total) for plan, size in zip(plans, sizes, strict=True)], pinned, saved
     )
 
 
@@ -113,11 +116,11 @@ def require_same_mix(saved: Ledger, mix: list[dict[str, Any]]) -> None:
 
 
 def _plan_source(source: RecipeSource, settings: Settings, saved: Ledger | None) -> SourcePlan:
-    listed = _listed(source)
+    listed = _listed(source, settings)
     # The first shard to use up its part of a source ends, so the parts must be about equal.
     share, division = share_of(listed, *settings.share, even=source.weight is not None)
     counts = saved.stats.by_source.get(source.name) if saved else None
-    size = counts.bytes_total if counts else record_bytes(share, frame_source(settings))
+    size = counts.bytes_total if counts else record_bytes(share, settings.max_record_bytes, frame_source(settings).expansion)
     if size is None and source.weight is None:
         raise SettingsError(f"source {source.name!r} has no known size to pace it by, so the sources need weights")
     if saved is None:
@@ -132,9 +135,9 @@ def _plan_source(source: RecipeSource, settings: Settings, saved: Ledger | None)
     return SourcePlan(source, settings, schedule, shape, peek(listed, settings), size)
 
 
-def _listed(source: RecipeSource) -> list[Input]:
+def _listed(source: RecipeSource, settings: Settings) -> list[Input]:
     try:
-        listed = without_links(list_inputs(source.inputs))
+        listed = without_links(list_with_packed(source.inputs, settings))
     except (SettingsError, DataError) as error:
         error.args = (f"source {source.name!r}: {error}",)
         raise

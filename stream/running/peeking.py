@@ -1,14 +1,16 @@
 """Looks at the first record of some inputs, ahead of a run."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any
 
+from stream.dataset.unpacking import UnpackingSource
 from stream.parsing.parser import Opening
 from stream.parsing.preparing import first_opening
 from stream.parsing.shapes import keys_to_read
-from stream.reading.frames import FrameSource
-from stream.reading.objects import to_raw
+from stream.reading.framing import Raw
+from stream.reading.objects import numbered, to_raw
 from stream.settings import Settings
 from stream.storage.inputs import Input
 from stream.storage.local import CHUNK_BYTES
@@ -16,8 +18,13 @@ from stream.storage.local import CHUNK_BYTES
 _PEEK_BYTES = 64 << 10
 
 
-def frame_source(settings: Settings, loop_token: Any = None, batch_bytes: int = CHUNK_BYTES) -> FrameSource:
-    return FrameSource(settings, partial(keys_to_read, settings), loop_token, batch_bytes)
+def frame_source(settings: Settings, loop_token: Any = None, batch_bytes: int = CHUNK_BYTES) -> UnpackingSource:
+    return UnpackingSource(settings, partial(keys_to_read, settings), loop_token, batch_bytes)
+
+
+def _listed_records(items: Iterable[Any], settings: Settings) -> Iterator[Raw]:
+    stored = numbered([to_raw(record, settings.max_record_bytes)] for record in items)
+    return (record for frames in frame_source(settings).unpacker()(stored) for record in frames.records)
 
 
 def peek(listed: list[Input], settings: Settings) -> Opening | None:
@@ -29,7 +36,7 @@ def peek(listed: list[Input], settings: Settings) -> Opening | None:
         return opening
     for each in listed:
         if isinstance(each.items, list | tuple):
-            return first_opening((to_raw(record, settings.max_record_bytes) for record in each.items), settings)
+            return first_opening(_listed_records(each.items, settings), settings)
         if each.is_stream:
             return None
         with closing(frame_source(settings, batch_bytes=_PEEK_BYTES).frames(each)) as stream:

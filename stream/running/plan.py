@@ -7,12 +7,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from stream.dataset.packed_inputs import list_with_packed
 from stream.errors import ResumeError, SettingsError
 from stream.parsing.parser import Opening
 from stream.reading.schedule import Past, Schedule, following, fresh, resumed
 from stream.reading.shards import BY_RECORD, listing_of
 from stream.recipes import Recipe
 from stream.running.appending import new_inputs, recalled
+from stream.running.inheriting import Inheritance
 from stream.running.mix_plan import MixPlan, plan_mix, require_same_mix
 from stream.running.peeking import frame_source, peek
 from stream.settings import PathLike, Settings, Shape, flag
@@ -37,6 +39,7 @@ class Plan:
     protected_paths: tuple[PathLike, ...]
     # Where the run before this one ended.
     saved: Ledger | None
+    inheritance: Inheritance
     mix: MixPlan | None = None
 
     def list_inputs(self) -> list[Input]:
@@ -64,7 +67,7 @@ def make_plan(
     if isinstance(source, Recipe):
         schedule, mix = plan_mix(source, dataclasses.replace(settings, as_chat=given.as_chat), saved)
         refuse_overwriting([each.name for each in schedule.listed if each.items is None], protected_paths)
-        return Plan(source, settings, schedule, None, None, protected_paths, saved, mix)
+        return Plan(source, settings, schedule, None, None, protected_paths, saved, mix.inheritance, mix)
     if saved:
         require_same_mix(saved, [])
     listed = _listed(source, settings, earlier, saved)
@@ -73,7 +76,8 @@ def make_plan(
     shape: Any = settings.given_shape or (saved and saved.stats.shape)
     is_settled = schedule.division.division == BY_RECORD or (saved and saved.stats.records_packed)
     opening = None if is_settled else peek(schedule.listed, settings)
-    return Plan(source, settings, schedule, shape, opening, protected_paths, saved)
+    inheritance = Inheritance.of([(listed, settings)], saved)
+    return Plan(source, settings, schedule, shape, opening, protected_paths, saved, inheritance)
 
 
 def refuse_without_folder(settings: Settings) -> None:
@@ -91,7 +95,7 @@ def _refuse_for_shards(source: Any, settings: Settings) -> None:
 
 def _listed(source: Any, settings: Settings, earlier: Ledger | None, saved: Ledger | None) -> list[Input]:
     is_feed = settings.follow or bool(saved and saved.followed)
-    listed = list_inputs(source, follow=is_feed)
+    listed = list_with_packed(source, settings, follow=is_feed)
     if saved and is_feed and not settings.follow:  # A feed may be empty by now, but a mistyped one must not finish.
         require_known(source, {each.name for each in saved.inputs})
     # The first release read a file once for each link to it, and a run that began so must go on so.

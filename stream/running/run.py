@@ -113,9 +113,12 @@ class Run(Context):
         return [each.shape for each in self.plan.mix.sources] if self.plan.mix else [self.plan.shape]
 
     def _checked(self, tokenizer: "Tokenizer | None") -> "Tokenizer | None":
-        saved = self.plan.saved
-        if self.resumable and tokenizer:
+        saved, inheritance = self.plan.saved, self.plan.inheritance
+        if tokenizer is None:
+            self._facts = inheritance.tokenizer(saved)
+        elif self.resumable or inheritance.claims:
             self._facts = _facts(tokenizer, self.settings)
+            inheritance.require_tokenizer(self._facts, tokenizer.vocabulary.size)
         if saved and (change := tokenizer_change(saved.tokenizer, self._facts, engine=not is_complete(saved))):
             raise ResumeError(change)
         return tokenizer

@@ -8,10 +8,13 @@ from stream.errors import SettingsError
 from stream.model.batches import Batch, Origin
 from stream.parsing.parser import Opening
 from stream.parsing.preparing import first_opening
+from stream.reading.framing import Raw
 from stream.reading.mixing import Demand, Lane, MixReader, batch_bytes_for
+from stream.reading.packed import PackedSequence
 from stream.reading.reader import Reader
 from stream.reading.schedule import Schedule
 from stream.reading.tracking import Batches
+from stream.running.inheriting import Inheritance
 from stream.running.peeking import frame_source
 from stream.running.plan import Plan
 from stream.settings import Settings
@@ -31,7 +34,7 @@ def open_reader(plan: Plan, loop_token: Any, *, checksums: bool) -> tuple[Reader
         def batches() -> Batches:
             with closing(reader.batches()) as own:
                 for batch in own:
-                    yield batch.changed(**opening._asdict()) if opening else batch
+                    yield _inheriting(batch.changed(**opening._asdict()) if opening else batch, plan.inheritance)
 
         reader = Reader(schedule, settings, frame_source(settings, loop_token, size), plan, look, checksums=checksums)
         return reader, batches()
@@ -47,6 +50,13 @@ def open_reader(plan: Plan, loop_token: Any, *, checksums: bool) -> tuple[Reader
     # A finished run only checks its inputs, and has no mix to ask for them.
     mixed = MixReader(lanes, Demand([2**40] * len(lanes)) if plan.schedule.is_finished else plan.mix.demand)
     return mixed, mixed.batches()
+
+
+def _inheriting(batch: Batch[Raw], inheritance: Inheritance) -> Batch[Raw]:
+    first = batch.records[0] if batch.records else None
+    if inheritance.masked or (batch.masked is None and isinstance(first, PackedSequence) and first.masked):
+        batch = batch.changed(masked=True)
+    return batch.changed(vocabulary=inheritance.vocabulary) if inheritance.vocabulary else batch
 
 
 def by_source(steps: dict[str, Step]) -> Step:

@@ -5,7 +5,7 @@ is a step that depends on its batch alone and can be pickled: Parser, Normalizer
 """
 
 import logging
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterator
 from contextlib import aclosing, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ from stream.parsing.keeping import with_sources
 from stream.parsing.normalizer import Normalizer
 from stream.parsing.parser import Opening, Parser, opening_of
 from stream.parsing.preparing import prepared
+from stream.reading.packed import PackedSequence, SpelledSequence
 from stream.running.filling import fill
 from stream.running.packer import Packer
 from stream.running.plan import make_plan, refuse_without_folder
@@ -68,7 +69,7 @@ async def read(source: Any, settings: Settings | Context) -> Stage:
             run.reader = reader
         elif plan.settings.share[1] > 1:  # So that `write` learns of the other shards' inputs too.
             yield from (Batch(each.label) for each in plan.schedule.listed)
-        yield from batches
+        yield from batches if run and "read" not in (plan.settings.after or {}) else _spelled(batches)
 
     async with aclosing(context.then_users("read", context.wiring.in_thread("read", None, work))) as batches:
         async for batch in batches:
@@ -242,6 +243,14 @@ def _parsing(settings: Settings, shape: Shape | None) -> Step:
             yield transformed(parsed, settings.transform)
 
     return step
+
+
+def _spelled(batches: Generator[Batch[Any], None, None]) -> Iterator[Batch[Any]]:
+    """A user's stage may look at raw records, and expects JSON."""
+    with closing(batches):
+        for batch in batches:
+            raws = [SpelledSequence.like(raw) if type(raw) is PackedSequence else raw for raw in batch.records]
+            yield batch.holding(raws)
 
 
 async def _unchanged(batches: Batches) -> Stage:

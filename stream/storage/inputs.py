@@ -15,6 +15,8 @@ log = logging.getLogger("stream")
 ITERABLE = "<iterable>"
 QUEUE = "<queue>"
 UNDER_WAY = r"\.(tmp|temp|part|partial|incomplete|inprogress|crdownload|_COPYING_)$"
+# A file of one of an output folder's parts.
+PART_NAME = re.compile(r"(part|validation)(-\d{5,}-of-\d{5,})?-\d{5,}\.(jsonl\.zst|parquet|npy|bin|idx|sums)$")
 
 _COMPRESSED = re.compile(r"\.(zstd?|gz|bz2|xz)$", re.IGNORECASE)
 _DATA_NAME = re.compile(r"\.(jsonl?|ndjson|jsonlines|parquet|pq|zstd?|gz|bz2|xz)$", re.IGNORECASE)
@@ -51,7 +53,8 @@ class Input:
 def is_data(name: str, read_start: Any, *, quiet: bool = False) -> bool:
     """Whether a file found in a folder is to be read: by its name, or failing that by its first bytes."""
     base = os.path.basename(name)
-    if not _NOT_DATA_NAME.search(base) and (_DATA_NAME.search(base) or _DATA_START.match(read_start(name))):
+    is_named = _DATA_NAME.search(base) or PART_NAME.match(base)
+    if not _NOT_DATA_NAME.search(base) and (is_named or _DATA_START.match(read_start(name))):
         return True
     if not quiet and not base.startswith((".", "_")):
         log.warning("%s: not a data file, so not read", printable(name))

@@ -16,7 +16,7 @@ from typing import Any
 
 from stream.errors import DataError, SettingsError, io_errors, printable
 from stream.recipes import Recipe
-from stream.storage.inputs import ITERABLE, QUEUE, UNDER_WAY, Input, is_data
+from stream.storage.inputs import ITERABLE, PART_NAME, QUEUE, UNDER_WAY, Input, is_data
 from stream.storage.paths import PRIVATE_FOLDER, STDIN, is_url
 
 log = logging.getLogger("stream")
@@ -85,6 +85,8 @@ def require_known(source: Any, names: set[str]) -> None:
 def _warn_of_splits(found: list[Input]) -> None:
     """A dataset's folder often holds its test split too. Only what tells the files apart is looked at."""
     names = [each.name for each in found]
+    if any(PART_NAME.match(os.path.basename(name)) and "validation-" in name for name in names):
+        return  # An output folder's manifest tells its splits apart.
     # The folders that the first and last name share are those that all do.
     shared = takewhile(lambda pair: pair[0] == pair[1], zip(names[0].split("/"), names[-1].split("/"), strict=False))
     start = sum(len(folder) + 1 for folder, _ in shared)
@@ -110,7 +112,7 @@ def _expand(pattern: str, follow: bool) -> list[Input]:
         if not os.path.isdir(match):
             if match == pattern or _is_wanted_match(match, pattern, follow):
                 names.add(os.path.normpath(match))
-        elif match == pattern or not _is_output(match):
+        elif match == pattern or not _is_output(match) or (not follow and all(map(_is_output, matches))):
             names.update(name for name in _walk(match, ()) if is_data(name, _start_of, quiet=follow))
     inputs = []
     for name in sorted(names):

@@ -1,0 +1,204 @@
+"""Finds the inputs that are outputs of an earlier run, and what that run knew of their tokens."""
+
+import logging
+import os
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stream.errors import DataError, SettingsError, StreamError, io_errors, printable, worded
+from stream.formats import FORMATS, files_of, format_of, stored_layout
+from stream.model.layout import RowLayout
+from stream.settings import FormatName, PathLike, Settings
+from stream.storage.inputs import PART_NAME, Input
+from stream.storage.listing import list_inputs
+from stream.storage.paths import PRIVATE_FOLDER, is_url
+from stream.storage.store import open_store
+from stream.stored.manifest import MANIFEST_NAME, Manifest, Part
+from stream.stored.parts import read_part
+from stream.stored.state import TokenizerFacts
+
+if TYPE_CHECKING:
+    from stream.dataset.folder import Folder
+    from stream.model.bins import Bin
+
+log = logging.getLogger("stream")
+
+# A lone `.bin` of 16-bit ids tells only that its vocabulary is no larger. This size keeps the ids as narrow.
+SHORT_IDS = 65_499
+_BINARY = ("megatron", "nemo")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedInput(Input):
+    """One file, or one `part` of a folder."""
+
+    format: FormatName
+    layout: RowLayout | None = None
+    tokenizer: TokenizerFacts | None = None
+    # Whether any of its tokens is not trained. None if only reading it all would tell.
+    masked: bool | None = None
+    part: Part | None = None
+    has_short_ids: bool = False
+
+    @property
+    def folder(self) -> str | None:
+        return self.part and _folder_of(self)
+
+    @property
+    def is_read_as_bins(self) -> bool:
+        """A lone file of JSONL may have been edited or joined to others, so its lines are judged one by one."""
+        return self.part is not None or self.format != "jsonl"
+
+    def read(self) -> Generator["Bin", None, None]:
+        from stream.dataset.reader import read_single
+
+        if self.part is None:
+            yield from read_single(self.name)
+        else:
+            folder = _folder_of(self)
+            yield from read_part(open_store(folder), folder, self.format, self.part)
+
+    def count_bins(self) -> int:
+        from stream.dataset.reader import BinReader
+
+        return len(BinReader(self.name)) if self.part is None else self.part.bins
+
+
+def list_with_packed(source: Any, settings: Settings, *, follow: bool = False) -> list[Input]:
+    """As `list_inputs`, with a PackedInput for each output, and without the files that only go with one."""
+    listed = list_inputs(source, follow=follow)
+    of_folders: dict[str, list[Input]] = {}
+    for each in listed:
+        if each.size is not None and (PART_NAME.match(_base(each)) or MANIFEST_NAME.fullmatch(_base(each))):
+            of_folders.setdefault(_folder_of(each), []).append(each)
+    if follow:
+        _refuse_following(listed)
+        return listed
+    found: dict[str, PackedInput | None] = {}
+    for location, files in of_folders.items():
+        if folder := folder_at(location):
+            found |= _parts(folder, files, settings)
+    names = {each.name for each in listed}
+    inputs = [kept for each in listed if (kept := found[each.name] if each.name in found else _single(each, names))]
+    if listed and not inputs:
+        raise DataError("this is no part of the data; name its folder", listed[0].name)
+    return inputs
+
+
+def _base(each: Input) -> str:
+    return each.name.rpartition("/")[2]
+
+
+def _folder_of(each: Input) -> str:
+    return each.name.rpartition("/")[0] or ("/" if each.name.startswith("/") else ".")
+
+
+def _is_ours(location: str) -> bool:
+    return os.path.isdir(os.path.join(location, PRIVATE_FOLDER))
+
+
+def _refuse_following(listed: list[Input]) -> None:
+    for each in listed:
+        is_manifest = MANIFEST_NAME.fullmatch(_base(each)) and _is_ours(_folder_of(each))
+        if is_manifest or (each.inode and _is_binary(each)):
+            raise SettingsError(f"--follow cannot take {each.name}; --append adds a finished output to a folder")
+
+
+def folder_at(location: str) -> "Folder | None":
+    """None for a folder of another tool, since Spark and others name their files as we do."""
+    from stream.dataset.folder import Folder
+
+    try:
+        return None if location.startswith(("http://", "https://")) else Folder.open(location)
+    except DataError:
+        if _is_ours(location):
+            raise
+        return None
+
+
+def _parts(folder: "Folder", files: list[Input], settings: Settings) -> dict[str, PackedInput | None]:
+    """What becomes of each of a folder's listed files. A list that has the manifest stands for the whole folder."""
+    by_name = {_base(each): each for each in files}
+    is_whole = any(map(MANIFEST_NAME.fullmatch, by_name))
+    if folder.problems:
+        raise DataError(f"{folder.problems[0]}; finish it before you pack it again", folder.location)
+    found: dict[str, PackedInput | None] = {each.name: None for each in files}
+    for manifest, part in folder.parts():
+        listed = [by_name.pop(file.name) for file in part.files if file.name in by_name]
+        if is_whole and part.split != "train":
+            continue
+        if listed:
+            found[listed[0].name] = _part(listed[0], manifest, part)
+        elif is_whole:
+            advice = "name the folder itself" if len(files) == 1 else "restore it"
+            raise DataError(f"its part {part.files[0].name} is missing; {advice}", folder.location)
+    if strays := [name for name in by_name if PART_NAME.match(name)]:
+        raise DataError("no manifest lists this part", by_name[strays[0]].name)
+    splits = {each.part.split for each in found.values() if each and each.part}
+    if is_whole and any(part.split != "train" for _, part in folder.parts()):
+        _warn(f"{folder.location}: its validation split is left out; to pack that, name its validation-* files")
+    elif len(splits) > 1:
+        _warn(f"{folder.location}: its validation split is packed with the rest; name the folder to leave it out")
+    before = folder.manifests[0].layout.pack_size
+    if (cut := sum(each.stats.records_split for each in folder.manifests)) and (settings.pack_size or 2**31) > before:
+        _warn(f"{folder.location}: {cut:,} records were split to fit {before:,} slots, and stay in those pieces")
+    return found
+
+
+def _part(each: Input, manifest: Manifest, part: Part) -> PackedInput:
+    return PackedInput(
+        **vars(each) | {"stamp": part.files[0].sha256, "size": part.files[0].bytes},
+        format=manifest.settings["format"],
+        layout=manifest.layout,
+        tokenizer=manifest.tokenizer,
+        masked=manifest.stats.tokens_trained < manifest.stats.tokens_out,
+        part=part,
+    )
+
+
+def _single(each: Input, names: set[str]) -> Input | None:
+    """None for the index of a `.bin` that is listed too."""
+    format = format_of(each.name)
+    if each.size is None or format is None:
+        return each
+    if _is_binary(each):
+        if each.name.endswith(".idx") and f"{each.name[:-4]}.bin" in names:
+            return None
+        if FORMATS[format].has_documents:
+            return PackedInput(**vars(each), format=format, masked=False, has_short_ids=_has_short_ids(each))
+        return PackedInput(**vars(each), format=format)
+    layout = None
+    if not is_url(each.name) and format not in _BINARY:
+        with suppress(StreamError, OSError):  # Reading it says what is wrong, once its turn has come.
+            layout = stored_layout(format, Path(each.name))
+    if layout is None:
+        return each
+    masked = None if layout.masked and layout.pads else layout.masked
+    return PackedInput(**vars(each), format=format, layout=layout, masked=masked)
+
+
+def _is_binary(each: Input) -> bool:
+    """Whether it is a `.bin` or `.npy` of tokens. Records in a file of such a name are read as any others."""
+    format = format_of(each.name)
+    if format not in _BINARY or is_url(each.name):
+        return format in _BINARY
+    if format == "megatron":
+        return all(path.exists() for path in files_of(format, Path(each.name))[:2])
+    return _start_of(each.name, 6) == b"\x93NUMPY"
+
+
+def _has_short_ids(each: Input) -> bool:
+    """Byte 17 of Megatron's index is its type code, and 8 stands for uint16."""
+    return not is_url(each.name) and _start_of(files_of("megatron", Path(each.name))[1], 18)[17:] == b"\x08"
+
+
+def _start_of(path: PathLike, count: int) -> bytes:
+    with io_errors(path, "read it"), open(path, "rb") as file:
+        return file.read(count)
+
+
+def _warn(message: str) -> None:
+    log.warning("%s", printable(worded(message)))

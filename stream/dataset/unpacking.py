@@ -1,0 +1,133 @@
+"""Takes packed rows apart, so that each of their sequences is a record again."""
+
+from collections.abc import Generator
+from contextlib import closing, suppress
+from operator import length_hint
+from typing import TYPE_CHECKING, Any
+
+from stream.dataset.packed_inputs import PackedInput
+from stream.errors import BadRecord
+from stream.formats import FORMATS
+from stream.parsing.input_ids import has_mask, read_input_ids
+from stream.parsing.parser import decode_record
+from stream.reading.frames import FrameSource, capped
+from stream.reading.framing import Frames, FrameStream, Raw
+from stream.reading.objects import numbered
+from stream.reading.packed import BOUNDARY_KEYS, PackedSequence
+from stream.reading.sizes import expansion_of
+from stream.settings import Settings
+from stream.storage.inputs import Input
+
+if TYPE_CHECKING:
+    from stream.model.bins import Bin
+
+
+class UnpackingSource(FrameSource):
+    def frames(self, each: Input) -> FrameStream:
+        if isinstance(each, PackedInput) and each.is_read_as_bins:
+            return capped(numbered(self._grouped(each)), each.name)
+        return super().frames(each)
+
+    def unpacker(self) -> "RowUnpacker":
+        return RowUnpacker(self.settings)
+
+    def expansion(self, each: Input) -> float:
+        if isinstance(each, PackedInput) and each.is_read_as_bins:
+            before = self.bytes_read
+            with closing(self._grouped(each)) as groups:
+                return sum(map(length_hint, next(groups))) / max(self.bytes_read - before, 1)
+        unpacker = self.unpacker()
+        with closing(unpacker(self.stored_frames(each))) as stream:
+            next((frames for frames in stream if frames.records), None)
+        return expansion_of(each, self) * unpacker.shrinkage
+
+    def _grouped(self, each: PackedInput) -> Generator[list[Raw], None, None]:
+        records: list[Raw] = []
+        start, size, bins = self.bytes_read, 0, max(each.count_bins(), 1)
+        with closing(each.read()) as rows:
+            for number, packed in enumerate(rows, 1):
+                self.bytes_read = start + (each.size or 0) * number // bins
+                records += (sequences := sequences_of(packed, masked=False))
+                if (size := size + sum(map(len, sequences))) >= self.batch_bytes:
+                    yield records
+                    records, size = [], 0
+        yield records
+
+
+class RowUnpacker:
+    """For the raw records of one input, in any number of stretches. The first says whether they are packed rows."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._is_packed = None if settings.given_shape in (None, "input_ids") else False
+        self._may_mask = not FORMATS[settings.format or "jsonl"].has_documents
+        self._count = self._row_bytes = self._sequence_bytes = 0
+
+    @property
+    def shrinkage(self) -> float:
+        """The bytes given out for each that was taken in."""
+        return self._sequence_bytes / self._row_bytes if self._row_bytes else 1
+
+    def __call__(self, stream: FrameStream) -> FrameStream:
+        with closing(stream):
+            for frames in stream:
+                if self._is_packed is None and frames.records:
+                    self._is_packed = _packed_row(frames.records[0]) is not None
+                yield self._unpacked(frames) if self._is_packed else frames
+
+    def _unpacked(self, frames: Frames) -> Frames:
+        records: list[Raw] = []
+        for number, raw in zip(frames.numbers, frames.records, strict=True):
+            if (row := _packed_row(raw)) is None:  # The parser reads it, or says what is wrong with it.
+                records.append(raw)
+                continue
+            try:
+                masked = self._may_mask and has_mask(row)
+                records += (sequences := sequences_of(_bin_of(row), masked=masked))
+            except BadRecord as bad:
+                records.append(BadRecord(bad.reason, f"in packed row {number}, {bad.detail}"))
+            else:
+                self._row_bytes += length_hint(raw)
+                self._sequence_bytes += sum(map(len, sequences))
+        first, self._count = self._count + 1, self._count + len(records)
+        return Frames(list(range(first, self._count + 1)), records, "record")
+
+
+def sequences_of(packed: "Bin", *, masked: bool) -> list[PackedSequence]:
+    """Without their padding. One whose tokens are all trained has no mask, so it may be split like any text."""
+    sequences, start = [], 0
+    sources = packed.sources or [None] * len(packed.seq_lengths)
+    for length, real, source in zip(packed.seq_lengths.tolist(), packed.real_lengths.tolist(), sources, strict=True):
+        mask = None if packed.loss_mask is None else packed.loss_mask[start : start + real].tobytes()
+        ids = packed.input_ids[start : start + real].tobytes()
+        sequences.append(PackedSequence.of(ids, mask if mask and 0 in mask else None, source, masked))
+        start += length
+    return sequences
+
+
+def _packed_row(raw: Raw) -> dict[str, Any] | None:
+    if isinstance(raw, bytes) and b'"seq_' in raw:
+        with suppress(BadRecord, RecursionError):
+            row = {key: value for key, value in decode_record(raw)[0].items() if value is not None}
+            return row if "input_ids" in row and not row.keys().isdisjoint(BOUNDARY_KEYS) else None
+    return None
+
+
+def _bin_of(row: dict[str, Any]) -> "Bin":
+    """Another tool may have packed the row, so it is checked, and may have any mask that a record of ids may."""
+    import numpy as np
+
+    from stream.formats.rows import bin_of
+
+    layout = {key: row.pop(key) for key in (*BOUNDARY_KEYS, "real_lengths", "sources") if key in row}
+    for key in layout.keys() - {"sources"}:
+        if not (isinstance(layout[key], list) and all(type(each) is int for each in layout[key])):
+            raise BadRecord("bad-row", f"{key} must be a list of integers")
+    tokens = read_input_ids(row)
+    ids = np.frombuffer(tokens.ids, np.int32)
+    mask = np.ones(len(ids), bool) if tokens.mask is None else np.frombuffer(tokens.mask, bool)
+    if "seq_start_id" in layout and row.keys() & {"labels", "completion_mask", "assistant_masks"}:
+        raise BadRecord("bad-row", "seq_start_id goes with a shifted loss_mask, and with no other mask")
+    try:
+        return bin_of(layout | {"input_ids": ids, "loss_mask": mask, "labels": np.where(mask, ids, -100)})
+    except (ValueError, TypeError, OverflowError) as error:
+        raise BadRecord("bad-row", str(error)) from None

@@ -1,0 +1,95 @@
+"""What a run takes over from the runs that packed its inputs, and the check that all used one tokenizer."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from stream.dataset.packed_inputs import SHORT_IDS, PackedInput
+from stream.errors import DataError, printable, worded
+from stream.formats import FORMATS
+from stream.model.batches import Vocabulary
+from stream.settings import Settings
+from stream.storage.inputs import Input
+from stream.stored.state import Ledger, TokenizerFacts
+
+log = logging.getLogger("stream")
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What is known of the tokenizer whose ids `name` holds. The user has vouched for one that is `trusted`."""
+
+    name: str
+    vocab_size: int | None
+    tokenizer: TokenizerFacts | None
+    trusted: bool = False
+
+    def conflict(self, other: "Claim") -> str | None:
+        if self.tokenizer and other.tokenizer:
+            if self.tokenizer.fingerprint == other.tokenizer.fingerprint:
+                return None
+            names = [f"{each.name} ({each.fingerprint[:12]})" for each in (self.tokenizer, other.tokenizer)]
+            return f"{self.name} has the tokenizer {names[0]}, and {other.name} has {names[1]}"
+        if len({self.vocab_size, other.vocab_size} - {None, SHORT_IDS}) > 1:
+            return f"{self.name} has a vocabulary of {self.vocab_size:,}, and {other.name} of {other.vocab_size:,}"
+        return None
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    claims: tuple[Claim, ...] = ()
+    # For a run that has no tokenizer.
+    vocabulary: Vocabulary | None = None
+    masked: bool = False
+
+    @classmethod
+    def of(cls, sources: Iterable[tuple[list[Input], Settings]], saved: Ledger | None) -> "Inheritance":
+        claims: dict[object, Claim] = {}
+        vocabularies, masked, are_short = [], False, []
+        for listed, settings in sources:
+            for each in listed:
+                are_short.append(isinstance(each, PackedInput) and each.has_short_ids)
+                if not isinstance(each, PackedInput):
+                    continue
+                size, facts = each.layout and each.layout.vocab_size, each.tokenizer
+                claim = Claim(each.folder or each.name, size, facts, settings.shape == "input_ids")
+                claims.setdefault((size, facts and facts.fingerprint, claim.trusted), claim)
+                if each.layout and size:
+                    vocabularies.append(Vocabulary(size, each.layout.pad_id, None))
+                # A format that has no masks finds out as it writes whether any was needed.
+                may_mask = not FORMATS[settings.format or "jsonl"].has_documents
+                masked |= may_mask if each.masked is None else each.masked
+        if saved and saved.stats.records_packed:  # An append must fit what the folder holds.
+            size = saved.layout.vocab_size
+            vocabularies = [Vocabulary(size, saved.layout.pad_id, None)] if size else []
+            if claims and not saved.tokenizer:
+                claims["saved"] = Claim("the output", size, None)
+        elif not vocabularies and are_short and all(are_short):
+            vocabularies = [Vocabulary(SHORT_IDS, None, None)]
+        inheritance = cls(tuple(claims.values()), max(vocabularies, key=lambda each: each.size, default=None), masked)
+        for place, claim in enumerate(inheritance.claims):
+            _require_agreement(inheritance.claims[:place], claim)
+        return inheritance
+
+    def require_tokenizer(self, facts: TokenizerFacts, vocab_size: int) -> None:
+        _require_agreement(self.claims, Claim("this run", vocab_size, facts))
+
+    def tokenizer(self, saved: Ledger | None) -> TokenizerFacts | None:
+        """What a run that loads no tokenizer records. No engine is named, since none is used."""
+        own = next((each for each in self.claims if each.tokenizer), None)
+        if saved and (before := saved.tokenizer) and (own or not before.engine):
+            _require_agreement(self.claims, Claim("the output", saved.layout.vocab_size, before))
+            return before
+        if saved or own is None or own.tokenizer is None:
+            return None
+        return replace(own.tokenizer, chat_template=None, engine="")
+
+
+def _require_agreement(claims: Iterable[Claim], other: Claim) -> None:
+    for claim in claims:
+        if conflict := claim.conflict(other):
+            if not (claim.trusted or other.trusted):
+                raise DataError(f"{conflict}; if their ids mean the same, say so with --shape input_ids")
+            log.warning("%s", printable(worded(f"{conflict}; under --shape input_ids their ids are taken as they are")))
