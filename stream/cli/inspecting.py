@@ -9,8 +9,8 @@ import click
 import numpy as np
 
 from stream.cli.charts import histogram, length_classes
-from stream.dataset.indexed import BinDataset
 from stream.dataset.folder import Folder
+from stream.dataset.indexed import BinDataset
 from stream.dataset.reader import is_folder, read_single
 from stream.errors import SettingsError, printable
 from stream.formats import FORMATS, format_of
@@ -128,7 +128,9 @@ def _decoder(name: str | None, fingerprint: str | None, eos: str | None) -> Deco
     return loaded.decode
 
 
-def _show(number: int, packed: Bin, decode: Decode | None, coloured: bool, recipe_sources: dict[str, str]) -> Iterator[str]:
+def _show(
+    number: int, packed: Bin, decode: Decode | None, coloured: bool, recipe_sources: dict[str, str]
+) -> Iterator[str]:
     yield click.style(
         f"\n=== bin {number}: {len(packed.input_ids)} tokens, {len(packed.seq_lengths)} sequences", bold=True
     )

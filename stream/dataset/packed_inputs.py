@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Generator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from stream.storage.inputs import PART_NAME, Input
 from stream.storage.listing import list_inputs
 from stream.storage.paths import PRIVATE_FOLDER, is_url
 from stream.storage.store import open_store
-from stream.stored.manifest import MANIFEST_NAME, Manifest, Part
+from stream.stored.manifest import MANIFEST_NAME, Manifest, Part, Split
 from stream.stored.parts import read_part
 from stream.stored.state import TokenizerFacts
 
@@ -45,7 +45,7 @@ class PackedInput(Input):
 
     @property
     def folder(self) -> str | None:
-        return self.part and _folder_of(self)
+        return _folder_of(self) if self.part else None
 
     @property
     def is_read_as_bins(self) -> bool:
@@ -70,16 +70,16 @@ class PackedInput(Input):
 def list_with_packed(source: Any, settings: Settings, *, follow: bool = False) -> list[Input]:
     """As `list_inputs`, with a PackedInput for each output, and without the files that only go with one."""
     listed = list_inputs(source, follow=follow)
-    of_folders: dict[str, list[Input]] = {}
-    for each in listed:
-        if each.size is not None and (PART_NAME.match(_base(each)) or MANIFEST_NAME.fullmatch(_base(each))):
-            of_folders.setdefault(_folder_of(each), []).append(each)
     if follow:
         _refuse_following(listed)
         return listed
+    by_folder: dict[str, list[Input]] = {}
+    for each in (each for each in listed if each.size is not None):
+        by_folder.setdefault(_folder_of(each), []).append(each)
     found: dict[str, PackedInput | None] = {}
-    for location, files in of_folders.items():
-        if folder := folder_at(location):
+    for location, files in by_folder.items():
+        may_be_ours = any(PART_NAME.match(_base(each)) or MANIFEST_NAME.fullmatch(_base(each)) for each in files)
+        if may_be_ours and (folder := folder_at(location)):
             found |= _parts(folder, files, settings)
     names = {each.name for each in listed}
     inputs = [kept for each in listed if (kept := found[each.name] if each.name in found else _single(each, names))]
@@ -125,7 +125,9 @@ def _parts(folder: "Folder", files: list[Input], settings: Settings) -> dict[str
     is_whole = any(map(MANIFEST_NAME.fullmatch, by_name))
     if folder.problems:
         raise DataError(f"{folder.problems[0]}; finish it before you pack it again", folder.location)
-    found: dict[str, PackedInput | None] = {each.name: None for each in files}
+    found: dict[str, PackedInput | None] = {
+        each.name: None for each in files if is_whole or PART_NAME.match(_base(each))
+    }
     for manifest, part in folder.parts():
         listed = [by_name.pop(file.name) for file in part.files if file.name in by_name]
         if is_whole and part.split != "train":
@@ -137,20 +139,26 @@ def _parts(folder: "Folder", files: list[Input], settings: Settings) -> dict[str
             raise DataError(f"its part {part.files[0].name} is missing; {advice}", folder.location)
     if strays := [name for name in by_name if PART_NAME.match(name)]:
         raise DataError("no manifest lists this part", by_name[strays[0]].name)
-    splits = {each.part.split for each in found.values() if each and each.part}
+    for name in by_name if is_whole else ():
+        if not (MANIFEST_NAME.fullmatch(name) or "_metadata" in name):
+            _warn(f"{by_name[name].name}: not a part of its folder, so not read")
+    _warn_of_contents(folder, {each.part.split for each in found.values() if each and each.part}, is_whole, settings)
+    return found
+
+
+def _warn_of_contents(folder: "Folder", splits: set[Split], is_whole: bool, settings: Settings) -> None:
     if is_whole and any(part.split != "train" for _, part in folder.parts()):
         _warn(f"{folder.location}: its validation split is left out; to pack that, name its validation-* files")
     elif len(splits) > 1:
         _warn(f"{folder.location}: its validation split is packed with the rest; name the folder to leave it out")
-    before = folder.manifests[0].layout.pack_size
-    if (cut := sum(each.stats.records_split for each in folder.manifests)) and (settings.pack_size or 2**31) > before:
+    before, cut = folder.manifests[0].layout.pack_size, sum(each.stats.records_split for each in folder.manifests)
+    if cut and (settings.pack_size is None or settings.pack_size > before):
         _warn(f"{folder.location}: {cut:,} records were split to fit {before:,} slots, and stay in those pieces")
-    return found
 
 
 def _part(each: Input, manifest: Manifest, part: Part) -> PackedInput:
     return PackedInput(
-        **vars(each) | {"stamp": part.files[0].sha256, "size": part.files[0].bytes},
+        **vars(replace(each, size=part.files[0].bytes, stamp=part.files[0].sha256)),
         format=manifest.settings["format"],
         layout=manifest.layout,
         tokenizer=manifest.tokenizer,

@@ -1,6 +1,6 @@
 """Takes packed rows apart, so that each of their sequences is a record again."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from stream.dataset.packed_inputs import PackedInput
 from stream.errors import BadRecord
 from stream.formats import FORMATS
+from stream.model.sources import Source
 from stream.parsing.input_ids import has_mask, read_input_ids
 from stream.parsing.parser import decode_record
 from stream.reading.frames import FrameSource, capped
@@ -95,7 +96,7 @@ class RowUnpacker:
 def sequences_of(packed: "Bin", *, masked: bool) -> list[PackedSequence]:
     """Without their padding. One whose tokens are all trained has no mask, so it may be split like any text."""
     sequences, start = [], 0
-    sources = packed.sources or [None] * len(packed.seq_lengths)
+    sources: Sequence[Source | None] = packed.sources or [None] * len(packed.seq_lengths)
     for length, real, source in zip(packed.seq_lengths.tolist(), packed.real_lengths.tolist(), sources, strict=True):
         mask = None if packed.loss_mask is None else packed.loss_mask[start : start + real].tobytes()
         ids = packed.input_ids[start : start + real].tobytes()

@@ -53,7 +53,7 @@ class Inheritance:
                 are_short.append(isinstance(each, PackedInput) and each.has_short_ids)
                 if not isinstance(each, PackedInput):
                     continue
-                size, facts = each.layout and each.layout.vocab_size, each.tokenizer
+                size, facts = each.layout.vocab_size if each.layout else None, each.tokenizer
                 claim = Claim(each.folder or each.name, size, facts, settings.shape == "input_ids")
                 claims.setdefault((size, facts and facts.fingerprint, claim.trusted), claim)
                 if each.layout and size:

@@ -120,7 +120,11 @@ def _plan_source(source: RecipeSource, settings: Settings, saved: Ledger | None)
     # The first shard to use up its part of a source ends, so the parts must be about equal.
     share, division = share_of(listed, *settings.share, even=source.weight is not None)
     counts = saved.stats.by_source.get(source.name) if saved else None
-    size = counts.bytes_total if counts else record_bytes(share, settings.max_record_bytes, frame_source(settings).expansion)
+    size = (
+        counts.bytes_total
+        if counts
+        else record_bytes(share, settings.max_record_bytes, frame_source(settings).expansion)
+    )
     if size is None and source.weight is None:
         raise SettingsError(f"source {source.name!r} has no known size to pace it by, so the sources need weights")
     if saved is None:

@@ -18,7 +18,13 @@ import stream
 GPT2 = "openai-community/gpt2"
 TEXTS = [{"id": n, "text": f"{n} " * (1 + n % 7)} for n in range(80)]
 PAIRS = [{"id": n, "prompt": f"q{n} " * (1 + n % 3), "completion": "a" * (1 + n % 5)} for n in range(80)]
-FILES = {"jsonl": "a.jsonl.zst", "parquet": "a.parquet", "bridge": "a.idx.parquet", "nemo": "a.npy", "megatron": "a.bin"}
+FILES = {
+    "jsonl": "a.jsonl.zst",
+    "parquet": "a.parquet",
+    "bridge": "a.idx.parquet",
+    "nemo": "a.npy",
+    "megatron": "a.bin",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -272,7 +278,10 @@ def test_a_users_code_sees_each_sequence_as_a_record():
     expected = Counter({key: count for key, count in direct("pairs.jsonl").items() if len(key[0]) < 9})
     packed = folder("pairs.jsonl")
     assert contents(stream.pack(packed, pack_size=100, after={"read": short_only})) == expected
-    assert contents(stream.pack(packed, pack_size=100, prepare=lambda r: r if len(r["input_ids"]) < 9 else None)) == expected
+    assert (
+        contents(stream.pack(packed, pack_size=100, prepare=lambda r: r if len(r["input_ids"]) < 9 else None))
+        == expected
+    )
 
 
 @pytest.mark.parametrize("name", [*FILES.values(), "a.jsonl"])

@@ -90,7 +90,10 @@ def test_inspect_leads_from_a_bins_number_to_its_records():
     assert run("pack", "--recipe", "mix.yaml", "--out-dir", "out").returncode == 0
     data = stream.BinDataset("out")
     shown = run("inspect", "out", "--bin", 17, "--bin", 2).stdout.decode()
-    assert [line.partition(":")[0] for line in shown.splitlines() if line.startswith("===")] == ["=== bin 17", "=== bin 2"]
+    assert [line.partition(":")[0] for line in shown.splitlines() if line.startswith("===")] == [
+        "=== bin 17",
+        "=== bin 2",
+    ]
     for file, line, _ in data[17].sources + data[2].sources:
         own = f'web: in.jsonl line {line}, {{"id":"r{line - 1}"}}\n⟦r{line - 1} '
         assert (own if file == "in.jsonl" else f"rest: other.jsonl line {line}\n⟦other") in shown
