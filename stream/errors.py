@@ -74,6 +74,10 @@ def speak_of_flags() -> None:
     _names_keywords = False
 
 
+def speaks_of_flags() -> bool:
+    return not _names_keywords
+
+
 def worded(message: str) -> str:
     """Messages are written with flags, such as `--on-error skip`. In Python they name keywords: `on_error='skip'`."""
     return keywords_in(message) if _names_keywords else message

@@ -68,6 +68,7 @@ class Options(SourceOptions, total=False):
     sources: bool
     part_bins: int | None
     append: bool
+    workers: int | str | None
     follow: bool
     max_wait: float | None
     shard: tuple[int, int] | str | None

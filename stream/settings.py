@@ -31,6 +31,7 @@ PathLike = str | os.PathLike[str]
 
 DEFAULT_OPEN_BINS = 256
 LARGEST_ID = 2**31 - 1
+_MOST_WORKERS = 256
 
 
 def option(
@@ -91,6 +92,12 @@ def _shard(value: Any) -> tuple[int, int]:
     if not match or int(match[1]) >= int(match[2]):
         raise ValueError(f"expected I/N with I from 0 to N - 1, such as 0/4, not {value!r}")
     return int(match[1]), int(match[2])
+
+
+def _workers(value: Any) -> int | str:
+    if value != "auto" and not (re.fullmatch("[0-9]{1,3}", str(value)) and int(value) <= _MOST_WORKERS):
+        raise ValueError(f"expected auto or a number from 0 to {_MOST_WORKERS}, not {value!r}")
+    return "auto" if value == "auto" else int(value)
 
 
 def _function(value: Any) -> Any:
@@ -218,6 +225,13 @@ class Settings:
     )
     append: bool = option(False, "Add new inputs to a finished --out-dir.", pinned=False)
 
+    workers: int | str | None = option(
+        None,
+        "Processes that parse and tokenize; 0 does it all in this one. By default auto, and in Python 0.",
+        "N",
+        convert=_workers,
+        pinned=False,
+    )
     follow: bool = option(False, "Keep reading as files grow and appear.", pinned=False)
     max_wait: float | None = option(None, "Emit a bin that has waited this long.", "SECONDS", least=0, pinned=False)
     shard: tuple[int, int] | str | None = option(None, "Pack share I of N, counting from 0.", "I/N", convert=_shard)
@@ -276,6 +290,13 @@ class Settings:
     def wants_bos(self) -> bool | None:
         """None leaves it to tokenizer.json or the chat template."""
         return False if self.no_bos else self.bos
+
+    @property
+    def functions(self) -> list[str]:
+        """The options through which a user's own function sees the records."""
+        given = {"prepare": self.prepare, "transform": self.transform}
+        given["normalize"] = next(filter(callable, self.normalize or ()), None)  # type: ignore[arg-type]
+        return [name for name, function in given.items() if function is not None]
 
     @property
     def share(self) -> tuple[int, int]:

@@ -199,6 +199,8 @@ class Channel(Generic[Item]):
             with self._changes.lock:
                 self._changes.lock.wait_for(self._has_news, TICK)
                 items = [self._take(StopIteration) for _ in range(len(self._items))]
+                if self.closed:
+                    raise Stopped
                 if not items and self.finished:
                     break
             yield items
@@ -306,15 +308,16 @@ class Job(Generic[Item]):
     def join(self, seconds: float | None = None) -> None:
         # Not Thread.join alone: once Ctrl-C has interrupted that, it takes the thread for ended.
         with self._changes.lock:
-            has_ended = self._changes.lock.wait_for(self._has_ended, seconds)
+            has_ended = self._changes.lock.wait_for(lambda: self.has_ended, seconds)
         if has_ended:
             self._thread.join()
 
-    def _has_ended(self) -> bool:
+    @property
+    def has_ended(self) -> bool:
         return bool(self._results) or self.error is not None
 
     async def ended(self) -> None:
-        await self._changes.until(self._has_ended)
+        await self._changes.until(lambda: self.has_ended)
         self.join()
 
     def result(self) -> Item:

@@ -61,6 +61,7 @@ def _source_and_settings(flags: dict[str, Any]) -> tuple[Any, Settings]:
     if path is None:
         if not inputs and os.isatty(0):
             raise SettingsError("no INPUT was given, and stdin is a terminal. See --help.")
+        options["workers"] = options["workers"] or "auto"
         return inputs or ["-"], Settings(**options)
     if inputs:
         raise SettingsError("a --recipe names its own inputs, so it takes no INPUT")
@@ -74,7 +75,7 @@ def _source_and_settings(flags: dict[str, Any]) -> tuple[Any, Settings]:
     settings = recipe.settings({name: options[name] for name in given & options.keys()})
     written = [settings.rejects, *map(flags.get, ("output", "stats", "report"))]
     refuse_overwriting([path], [each for each in written if each])
-    return recipe, settings
+    return recipe, settings if settings.workers is not None else dataclasses.replace(settings, workers="auto")
 
 
 @streampack.command()
@@ -104,7 +105,8 @@ def pack(**flags: Any) -> None:
     # Bins go to the descriptor itself, and what the user's function prints must not land among them.
     with redirect_stdout(sys.stderr):
         source, settings = _source_and_settings(flags)
-        loading = None if flags["ray"] else begin_loading(settings, owns_process=True)
+        is_elsewhere = flags["ray"] or settings.workers not in (0, "auto")
+        loading = None if is_elsewhere else begin_loading(settings, owns_process=True)
 
         from stream.cli.packing import run_pack
 
@@ -113,7 +115,7 @@ def pack(**flags: Any) -> None:
 
 @streampack.command()
 @click.argument("inputs", nargs=-1, metavar="[INPUT]...")
-@_settings_flags({*SourceOptions.__annotations__, "tokenizer", "pack_size", "template_date"} - {"overlong"})
+@_settings_flags({*SourceOptions.__annotations__, "tokenizer", "pack_size", "template_date", "workers"} - {"overlong"})
 @click.option("--sample", type=click.IntRange(0), default=0, help="Records to read from each source. By default all.")
 @click.option("--stats", "report", metavar="FILE", help="Write the report as JSON.")
 def lengths(**flags: Any) -> None:

@@ -30,7 +30,14 @@ class Demand:
 
     def __init__(self, shares: Sequence[float]) -> None:
         self._room = [max(_LEAST_BYTES, round(_AHEAD_BYTES * share)) for share in shares]
+        self._shares = shares
         self._changed = threading.Condition()
+
+    def widen(self, batches: int) -> None:
+        """Make room for so many more whole batches on their way."""
+        with self._changed:
+            for source, share in enumerate(self._shares):
+                self._room[source] += round(batches * CHUNK_BYTES * share)
 
     def wanted(self, sources: Sequence[int]) -> list[int]:
         """Those of `sources` that have room, or none after a tick."""

@@ -44,8 +44,7 @@ def _measured(source: Any, settings: Settings, host: Host, sample: int) -> Lengt
     run, lengths = Run(make_plan(source, settings, host.protected_paths), settings, host), Lengths()
 
     async def consume() -> None:
-        records = stages.normalize(stages.parse(stages.read(source, run), run), run)
-        async with aclosing(stages.fit(stages.tokenize(records, run), run)) as batches:
+        async with aclosing(stages.sequences(run)) as batches:
             async for batch in batches:
                 room = sample - run.stats.records_read
                 if sample and len(batch.lines) > room:

@@ -60,6 +60,9 @@ def make_plan(
     """The plan to go on from `saved`, or else to start as the other shards, the `siblings`, did."""
     earlier = saved or next(iter(siblings), None)
     given, settings = settings, as_begun(settings, earlier.settings if earlier else None)
+    if saved and saved.tokenizer and saved.tokenizer.engine and settings.engine == "auto" and not is_complete(saved):
+        engine: Any = saved.tokenizer.engine.split()[0]  # What `auto` chooses may have changed since.
+        settings = dataclasses.replace(settings, engine=engine)
     protected_paths += () if settings.rejects is None else (settings.rejects,)
     _refuse_for_shards(source, settings)
     if saved and (changes := changes_since(saved, settings, is_complete=is_complete(saved))):

@@ -2,22 +2,25 @@
 
 import copy
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import anyio
 
-from stream.errors import ResumeError
+from stream.errors import DataError, ResumeError
 from stream.model.layout import RowLayout
 from stream.model.positions import InputPosition
 from stream.model.stats import Stats
 from stream.reading.mixing import MixReader
 from stream.reading.reader import Reader
 from stream.running.host import Host
+from stream.running.identity import Identity, identity_of
 from stream.running.idle_options import IdleOptions
 from stream.running.packer import Packer
 from stream.running.plan import Plan
 from stream.running.progress import Progress
+from stream.running.steps import Shapes, Steps
 from stream.running.user_stages import checked
 from stream.running.wiring import QUEUE_BYTES, Wiring
 from stream.settings import Settings, Shape, StageName
@@ -25,6 +28,7 @@ from stream.stored.manifest import is_complete
 from stream.stored.state import Buffers, Ledger, RunState, TokenizerFacts, as_begun, tokenizer_change
 from stream.threads import Job
 from stream.tokenizer.loading import begin_loading, load_tokenizer
+from stream.tokenizer.model_files import ModelFiles, find_model_files
 
 if TYPE_CHECKING:
     from stream.tokenizer.tokenizer import Tokenizer
@@ -39,6 +43,7 @@ class Context:
         self.wiring = Wiring(host)
         # The settings of each source, by its name. Plain inputs are one source, which has none.
         self.sources = {"": settings}
+        self.shapes = Shapes(self.sources, [settings.given_shape])
 
     @staticmethod
     def of(given: "Settings | Context") -> "Context":
@@ -48,9 +53,9 @@ class Context:
         """Blocks while it loads."""
         return load_tokenizer(self.settings)
 
-    def shapes(self) -> list[Shape | None]:
-        """That of each source, as far as it is known before any record comes."""
-        return [self.settings.given_shape]
+    @property
+    def steps(self) -> Steps:
+        return Steps(self.settings, self.sources, self.tokenizer)
 
     def then_users(self, name: StageName, items: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
         """The items of the stage `name`, through the user's stage that comes after it, if there is one."""
@@ -98,30 +103,57 @@ class Run(Context):
         # A folder's first commit holds no record, so that an input which then fails can still be withdrawn.
         self._start = self.packer.snapshot() if resumable and (saved is None or is_complete(saved)) else None
         self._facts: TokenizerFacts | None = None
-        loading = host.tokenizer or begin_loading(plan.settings)
-        self._loading = Job("load", lambda: self._checked(loading.result()))
-        host.jobs += loading, self._loading
+        self._identity: Identity | None = None
+        known: list[Shape | None] = [each.shape for each in plan.mix.sources] if plan.mix else [plan.shape]
+        self.shapes = Shapes(self.sources, known)
+        self.workers = _workers(self.settings, self.sources)
+        # What must be undone once the stages have ended, however they did.
+        self.at_end = ExitStack()
+        # With a set number of workers, this process needs no tokenizer of its own.
+        self._loading = self._begin_loading() if self.workers in (0, "auto") else None
 
     @property
     def stats(self) -> Stats:
         return self.packer.account.stats
 
     def tokenizer(self) -> "Tokenizer | None":
+        self._loading = self._loading or self._begin_loading()
         return self._loading.result()
 
-    def shapes(self) -> list[Shape | None]:
-        return [each.shape for each in self.plan.mix.sources] if self.plan.mix else [self.plan.shape]
+    def tokenizer_for_workers(self) -> tuple[ModelFiles | None, Any]:
+        """Its files, so that none has to find them, and the name of the engine."""
+        if self._loading and (tokenizer := self.tokenizer()):
+            self.accept(identity_of(tokenizer, self.settings))
+            return tokenizer.files, tokenizer.engine.name
+        name = self.settings.tokenizer
+        return None if name is None else find_model_files(name), self.settings.engine
 
-    def _checked(self, tokenizer: "Tokenizer | None") -> "Tokenizer | None":
+    def _begin_loading(self) -> "Job[Tokenizer | None]":
+        def checked() -> "Tokenizer | None":
+            tokenizer = loading.result()
+            if tokenizer and self.settings.engine not in ("auto", tokenizer.engine.name):
+                tokenizer = load_tokenizer(self.settings)  # The host began before the plan had named the engine.
+            if self.resumable or self.plan.inheritance.claims:
+                self.accept(identity_of(tokenizer, self.settings))
+            return tokenizer
+
+        loading = self.host.tokenizer or begin_loading(self.settings)
+        self.host.jobs += loading, (job := Job("load", checked))
+        return job
+
+    def accept(self, identity: Identity | None) -> None:
+        """Raise unless the tokenizer that this process or a worker has loaded is the one that the run needs."""
+        if self._identity is not None:
+            if identity and (change := tokenizer_change(self._identity.facts, identity.facts, engine=True)):
+                raise DataError(f"while workers were starting, {change}")
+            return
         saved, inheritance = self.plan.saved, self.plan.inheritance
-        if tokenizer is None:
-            self._facts = inheritance.tokenizer(saved)
-        elif self.resumable or inheritance.claims:
-            self._facts = _facts(tokenizer, self.settings)
-            inheritance.require_tokenizer(self._facts, tokenizer.vocabulary.size)
-        if saved and (change := tokenizer_change(saved.tokenizer, self._facts, engine=not is_complete(saved))):
+        if identity:
+            inheritance.require_tokenizer(*identity)
+        facts = identity.facts if identity else inheritance.tokenizer(saved)
+        if saved and (change := tokenizer_change(saved.tokenizer, facts, engine=not is_complete(saved))):
             raise ResumeError(change)
-        return tokenizer
+        self._identity, self._facts = identity, facts
 
     def report(self) -> None:
         if (reader := self.reader) is not None:
@@ -183,13 +215,16 @@ class Run(Context):
                     group.cancel_scope.cancel()
             return None
 
-        if (error := anyio.run(own)) is not None:
+        with self.at_end:
+            error = anyio.run(own)
+        if error is not None:
             raise error
 
 
-def _facts(tokenizer: "Tokenizer", settings: Settings) -> TokenizerFacts:
-    from stream.tokenizer.template_files import template_fingerprint
-
-    engine = f"{tokenizer.engine.name} {tokenizer.engine.version()}"
-    name = tokenizer.files.name.encode(errors="backslashreplace").decode()
-    return TokenizerFacts(name, tokenizer.fingerprint(), template_fingerprint(tokenizer, settings), engine)
+def _workers(settings: Settings, sources: dict[str, Settings]) -> int | Literal["auto"]:
+    """`auto` is 0 where other processes may have the cores, or a user's code in the middle may keep state."""
+    if settings.workers != "auto":
+        return int(settings.workers or 0)
+    has_stage = any(name in (settings.after or {}) for name in ("parse", "normalize", "tokenize"))
+    has_function = any(set(each.functions) - {"prepare"} for each in sources.values())
+    return 0 if settings.shard is not None or has_stage or has_function else "auto"

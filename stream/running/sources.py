@@ -1,11 +1,9 @@
-"""Reads a plan's sources, and takes each one's batches through its own step."""
+"""Reads a plan's sources."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Any
 
-from stream.errors import SettingsError
-from stream.model.batches import Batch, Origin
+from stream.model.batches import Batch
 from stream.parsing.parser import Opening
 from stream.parsing.preparing import first_opening
 from stream.reading.framing import Raw
@@ -19,8 +17,6 @@ from stream.running.peeking import frame_source
 from stream.running.plan import Plan
 from stream.settings import Settings
 from stream.storage.local import CHUNK_BYTES
-
-Step = Callable[[Batch[Any]], Iterable[Batch[Any]]]
 
 
 def open_reader(plan: Plan, loop_token: Any, *, checksums: bool) -> tuple[Reader | MixReader, Batches]:
@@ -57,38 +53,3 @@ def _inheriting(batch: Batch[Raw], inheritance: Inheritance) -> Batch[Raw]:
     if inheritance.masked or (batch.masked is None and isinstance(first, PackedSequence) and first.masked):
         batch = batch.changed(masked=True)
     return batch.changed(vocabulary=inheritance.vocabulary) if inheritance.vocabulary else batch
-
-
-def by_source(steps: dict[str, Step]) -> Step:
-    named = list(steps.items())
-
-    def step(batch: Batch[Any]) -> Iterator[Batch[Any]]:
-        name, own = named[batch.origin.source if batch.origin else 0]
-        try:
-            with _naming(name):
-                yield from own(batch)
-        except Exception as error:
-            if batch.origin is None or isinstance(error, SettingsError):
-                raise
-            yield Batch("", origin=Origin(batch.origin.source, is_end=True, failure=error))
-
-    return step
-
-
-def shared(sources: dict[str, Settings], make: Callable[[Settings], Step]) -> Step:
-    """For a step that depends on its batch alone, so that sources with equal settings can share one."""
-    steps: dict[str, Step] = {}
-    for name, settings in sources.items():
-        with _naming(name):
-            steps[name] = next((steps[other] for other in steps if sources[other] == settings), None) or make(settings)
-    return by_source(steps)
-
-
-@contextmanager
-def _naming(source: str) -> Iterator[None]:
-    try:
-        yield
-    except SettingsError as error:
-        if source:
-            error.args = (f"source {source!r}: {error}",)
-        raise

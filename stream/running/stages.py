@@ -1,13 +1,13 @@
 """The stages, in the order in which data flows. `stream.stages` is their public name.
 
 Each takes the settings, or in a run the context that all its stages share. Between reading and packing, a stage's work
-is a step that depends on its batch alone and can be pickled: Parser, Normalizer, Encoder and Fitter.
+is one of the `Steps`, which worker processes can run in its place.
 """
 
+import itertools
 import logging
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterator
 from contextlib import aclosing, closing
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio.lowlevel
@@ -17,20 +17,16 @@ from stream.formats import layout_for
 from stream.model.batches import Batch
 from stream.model.records import Sequence
 from stream.model.stats import Stats
-from stream.parsing.holding_out import with_held_out
-from stream.parsing.keeping import with_sources
-from stream.parsing.normalizer import Normalizer
-from stream.parsing.parser import Opening, Parser, opening_of
-from stream.parsing.preparing import prepared
 from stream.reading.packed import PackedSequence, SpelledSequence
 from stream.running.filling import fill
 from stream.running.packer import Packer
 from stream.running.plan import make_plan, refuse_without_folder
 from stream.running.run import Context, Run
-from stream.running.sources import Step, by_source, open_reader, shared
-from stream.running.user_stages import transformed
+from stream.running.sources import open_reader
+from stream.running.steps import STEP_NAMES, through
 from stream.running.wiring import queue
-from stream.settings import PathLike, Settings, Shape
+from stream.running.workers.spreading import Workers, when_they_pay
+from stream.settings import PathLike, Settings
 from stream.storage.paths import refuse_overwriting
 from stream.threads import closing_async
 from stream.writing.claim import ClaimedFolder
@@ -50,8 +46,27 @@ _TOKENIZED_BYTES = 2 << 20
 
 def chain(run: Run) -> "AsyncGenerator[Bins, None]":
     """All the stages up to the bins."""
-    records = normalize(parse(read(run.plan.source, run), run), run)
-    return pack(fit(tokenize(records, run), run), run)
+    return pack(sequences(run), run)
+
+
+def sequences(run: Run) -> Stage:
+    """The stages from reading to fitting. Workers take those from the last of a user's own that comes before tokens."""
+    batches, after = read(run.plan.source, run), run.settings.after or {}
+
+    def alone(raw: Stage) -> Stage:
+        return _fitted(tokenize(normalize(parse(raw, run), run), run), run)
+
+    if run.workers == 0:
+        return run.then_users("fit", alone(batches))
+    if run.workers == "auto":  # It leaves `prepare` in this process, since the function may remember what it has seen.
+        return run.then_users("fit", when_they_pay(batches, run, STEP_NAMES[1:], alone))
+    names = STEP_NAMES[:-1] if "tokenize" in after else STEP_NAMES
+    if "normalize" in after:
+        batches, names = normalize(parse(batches, run), run), names[names.index("tokenize") :]
+    elif "parse" in after:
+        batches, names = parse(batches, run), names[names.index("normalize") :]
+    batches = Workers(run, names, run.workers).stage(batches)
+    return run.then_users("fit", batches) if "fit" in names else fit(run.then_users("tokenize", batches), run)
 
 
 async def read(source: Any, settings: Settings | Context) -> Stage:
@@ -80,11 +95,8 @@ def parse(batches: Batches, settings: Settings | Context) -> Stage:
     """Records become `str`, `Completion`, `Chat` or `Tokens`, by their shape, between `prepare` and `transform`."""
     context = Context.of(settings)
 
-    def work(raw_batches: Iterator[Batch[Any]]) -> Iterator[Batch[Any]]:
-        shapes = zip(context.sources.items(), context.shapes(), strict=True)
-        step = by_source({name: _parsing(own, shape) for (name, own), shape in shapes})
-        for batch in raw_batches:
-            yield from step(batch)
+    def work(raw: Iterator[Batch[Any]]) -> Iterator[Batch[Any]]:
+        return through([context.steps.prepare(), context.shapes, context.steps.parse()], raw)
 
     return context.then_users("parse", context.wiring.in_thread("parse", batches, work))
 
@@ -93,12 +105,8 @@ def normalize(batches: Batches, settings: Settings | Context) -> Stage:
     """Applies `settings.normalize` to each record's text."""
     context = Context.of(settings)
 
-    def work(parsed_batches: Iterator[Batch[Any]]) -> Iterator[Batch[Any]]:
-        tokenizer = context.tokenizer() if any(each.parse_special for each in context.sources.values()) else None
-        added = [token.content for token in tokenizer.added_tokens] if tokenizer else []
-        normalizer = shared(context.sources, partial(Normalizer.for_tokenizer, added))
-        for batch in parsed_batches:
-            yield from normalizer(batch)
+    def work(parsed: Iterator[Batch[Any]]) -> Iterator[Batch[Any]]:
+        return through([context.steps.normalize()], parsed)
 
     if not any(each.normalize for each in context.sources.values()):
         return context.then_users("normalize", _unchanged(batches))
@@ -109,15 +117,10 @@ def tokenize(batches: Batches, settings: Settings | Context) -> Stage:
     """Records become `Sequence`s."""
     context = Context.of(settings)
 
-    def work(parsed_batches: Iterator[Batch[Any]]) -> Iterator[Batch[Any]]:
-        import stream.model.bins  # noqa: F401 (NumPy loads while the tokenizer does)
-        from stream.encoding.encoder import Encoder
-
-        encoder = shared(context.sources, partial(Encoder, tokenizer=context.tokenizer()))
-        if isinstance(context, Run):  # This tells the later stages that the tokenizer is good, before any input comes.
-            yield from encoder(Batch(""))
-        for batch in parsed_batches:
-            yield from encoder(with_held_out(batch, context.settings))
+    def work(parsed: Iterator[Batch[Any]]) -> Iterator[Batch[Any]]:
+        # The empty batch tells a run's later stages that the tokenizer is good, before any input comes.
+        first = [Batch[Any]("")] if isinstance(context, Run) else []
+        return through([context.steps.tokenize()], itertools.chain(first, parsed))
 
     tokenized = context.wiring.in_thread("tokenize", batches, work, outbox=queue(_TOKENIZED_BYTES))
     return context.then_users("tokenize", tokenized)
@@ -126,19 +129,7 @@ def tokenize(batches: Batches, settings: Settings | Context) -> Stage:
 def fit(batches: Batches, settings: Settings | Context) -> Stage:
     """Sequences longer than a bin are split, truncated or dropped."""
     context = Context.of(settings)
-
-    async def fitted() -> Stage:
-        """It moves no token, so it costs less than handing a batch to a thread would."""
-        step = None
-        async with closing_async(batches):
-            async for batch in batches:
-                from stream.packing.fitting import Fitter  # By now the stage before has loaded NumPy.
-
-                step = step or shared(context.sources, partial(Fitter, layout=layout_for(context.settings)))
-                for result in step(batch):
-                    yield result
-
-    return context.then_users("fit", fitted())
+    return context.then_users("fit", _fitted(batches, context))
 
 
 def pack(
@@ -229,28 +220,22 @@ def write_parts(runs: "AsyncIterable[Bins]", folder: ClaimedFolder, run: Run) ->
     return run.wiring.in_thread("write", runs, work)
 
 
-def _parsing(settings: Settings, shape: Shape | None) -> Step:
-    """The first record with a known shape decides that of its source, unless the plan has."""
-    parser = Parser(settings)
-
-    def step(raw: Batch[Any]) -> Iterator[Batch[Any]]:
-        nonlocal shape
-        batch = with_sources(prepared(raw, settings), raw, settings)
-        if shape is None and batch.records:
-            opening = Opening(batch.shape) if batch.shape else opening_of(batch.records, None)
-            shape = opening.shape if opening else None
-        for parsed in parser(batch.changed(shape=shape)):
-            yield transformed(parsed, settings.transform)
-
-    return step
-
-
 def _spelled(batches: Generator[Batch[Any], None, None]) -> Iterator[Batch[Any]]:
     """A user's stage may look at raw records, and expects JSON."""
     with closing(batches):
         for batch in batches:
             raws = [SpelledSequence.like(raw) if type(raw) is PackedSequence else raw for raw in batch.records]
             yield batch.holding(raws)
+
+
+async def _fitted(batches: Batches, context: Context) -> Stage:
+    """It moves no token, so it costs less than handing a batch to a thread would."""
+    step = None
+    async with closing_async(batches):
+        async for batch in batches:
+            step = step or context.steps.fit()  # By now the stage before has loaded NumPy.
+            for result in step(batch):
+                yield result
 
 
 async def _unchanged(batches: Batches) -> Stage:

@@ -1,0 +1,128 @@
+"""The steps between reading and packing. Each depends on its batch alone, so a thread or a worker can run it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from stream.errors import SettingsError
+from stream.formats import layout_for
+from stream.model.batches import Batch, Origin
+from stream.parsing.holding_out import with_held_out
+from stream.parsing.keeping import with_sources
+from stream.parsing.normalizer import Normalizer
+from stream.parsing.parser import Parser, opening_of
+from stream.parsing.preparing import first_opening, prepared
+from stream.running.user_stages import transformed
+from stream.settings import Settings, Shape
+
+if TYPE_CHECKING:
+    from stream.tokenizer.tokenizer import Tokenizer
+
+Step = Callable[[Batch[Any]], Iterable[Batch[Any]]]
+
+STEP_NAMES: tuple[str, ...] = ("prepare", "parse", "normalize", "tokenize", "fit")
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Makes each step, by its name. `sources` are the settings of each source, and `tokenizer` may block."""
+
+    settings: Settings
+    sources: dict[str, Settings]
+    tokenizer: Callable[[], "Tokenizer | None"]
+
+    def prepare(self) -> Step:
+        return self._for_each(lambda settings: partial(_prepared, settings))
+
+    def parse(self) -> Step:
+        return self._for_each(lambda settings: partial(_parsed, Parser(settings), settings))
+
+    def normalize(self) -> Step:
+        tokenizer = self.tokenizer() if any(each.parse_special for each in self.sources.values()) else None
+        added = [token.content for token in tokenizer.added_tokens] if tokenizer else []
+        return self._for_each(partial(Normalizer.for_tokenizer, added))
+
+    def tokenize(self) -> Step:
+        import stream.model.bins  # noqa: F401 (NumPy loads while the tokenizer does)
+        from stream.encoding.encoder import Encoder
+
+        encoder = self._for_each(partial(Encoder, tokenizer=self.tokenizer()))
+        return lambda batch: encoder(with_held_out(batch, self.settings))
+
+    def fit(self) -> Step:
+        from stream.packing.fitting import Fitter
+
+        return self._for_each(partial(Fitter, layout=layout_for(self.settings)))
+
+    def _for_each(self, make: Callable[[Settings], Step]) -> Step:
+        """A step that takes each batch through its own source's. Sources with equal settings share one."""
+        steps: dict[str, Step] = {}
+        for name, settings in self.sources.items():
+            with _naming(name):
+                like = next((steps[other] for other in steps if self.sources[other] == settings), None)
+                steps[name] = like or make(settings)
+        return partial(_by_source, list(steps.items()))
+
+
+class Shapes:
+    """Gives each raw batch the shape of its source, which the first record with a known one decides.
+
+    That takes all batches in order, so this step alone stays with the run. `known` are the shapes in the plan.
+    """
+
+    def __init__(self, sources: dict[str, Settings], known: list[Shape | None]) -> None:
+        self._settings = list(sources.values())
+        self.known = known
+
+    def __call__(self, batch: Batch[Any], *, is_prepared: bool = True) -> list[Batch[Any]]:
+        source = batch.origin.source if batch.origin else 0
+        if self.known[source] is None and batch.records:
+            opening = None
+            if batch.shape is None:
+                records, settings = batch.records, self._settings[source]
+                opening = opening_of(records, None) if is_prepared else first_opening(records, settings)
+            self.known[source] = opening.shape if opening else batch.shape
+        return [batch.changed(shape=self.known[source])]
+
+
+def through(steps: Iterable[Step], batches: Iterable[Batch[Any]]) -> Iterator[Batch[Any]]:
+    for step in steps:
+        batches = _each(step, batches)
+    return iter(batches)
+
+
+def _each(step: Step, batches: Iterable[Batch[Any]]) -> Iterator[Batch[Any]]:
+    for batch in batches:
+        yield from step(batch)
+
+
+def _prepared(settings: Settings, raw: Batch[Any]) -> list[Batch[Any]]:
+    return [with_sources(prepared(raw, settings), raw, settings)]
+
+
+def _parsed(parser: Parser, settings: Settings, batch: Batch[Any]) -> Iterator[Batch[Any]]:
+    for parsed in parser(batch):
+        yield transformed(parsed, settings.transform)
+
+
+def _by_source(steps: list[tuple[str, Step]], batch: Batch[Any]) -> Iterator[Batch[Any]]:
+    name, step = steps[batch.origin.source if batch.origin else 0]
+    try:
+        with _naming(name):
+            yield from step(batch)
+    except Exception as error:
+        if batch.origin is None or isinstance(error, SettingsError):
+            raise
+        yield Batch("", origin=Origin(batch.origin.source, is_end=True, failure=error))
+
+
+@contextmanager
+def _naming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except SettingsError as error:
+        if source:
+            error.args = (f"source {source!r}: {error}",)
+        raise

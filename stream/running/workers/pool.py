@@ -1,0 +1,175 @@
+"""The worker processes of one run, and the tasks on their way to them and back."""
+
+import logging
+import multiprocessing.resource_tracker
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import loky
+import loky.backend.resource_tracker
+
+from stream.errors import DataError, SettingsError, Stopped, speaks_of_flags
+from stream.model.batches import Batch
+from stream.model.positions import BatchPosition, InputPosition
+from stream.running.identity import Identity
+from stream.running.workers import worker
+from stream.running.workers.slots import Slot
+from stream.running.workers.worker import Assignment, Outcome
+from stream.threads import TICK
+
+log = logging.getLogger("stream")
+
+# One task for a worker to work on, and one for it to go on with.
+_SLOTS_EACH = 2
+_THREAD_VARIABLES = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
+
+
+@dataclass(frozen=True)
+class Task:
+    """`positions` are those of its batches, which stay behind: each holds its raw records."""
+
+    slot: int
+    positions: list[BatchPosition | None]
+    done: "Future[None]"
+
+
+class Pool:
+    """One thread may `send` while another `receive`s. `accept` sees the tokenizer behind all results."""
+
+    def __init__(self, accept: Callable[[Identity | None], None]) -> None:
+        self._accept = accept
+        self._executor: Any = None
+        self._slots: list[Slot] = []
+        self._free = queue.SimpleQueue[int]()
+        self._warned: set[str] = set()
+        # Closing must not take a slot from under its user.
+        self._sending, self._receiving = threading.Lock(), threading.Lock()
+        self._is_closed = False
+
+    def start(self, assignment: Assignment, count: int, threads: int) -> Task:
+        """Gives a task of one empty batch, which is done once a worker is ready."""
+        if multiprocessing.current_process().daemon:
+            raise SettingsError("a daemon process, such as a DataLoader's worker, cannot start any; set --workers to 0")
+        with self._open(self._sending), _os_errors():
+            self._slots.extend(Slot() for _ in range(count * _SLOTS_EACH + 1))
+            *slots, shared = self._slots
+            try:
+                shared.put(assignment)
+            except OSError:
+                raise
+            except Exception as error:
+                raise SettingsError(f"a function of yours cannot be sent to --workers: {error}") from error
+            for number in range(len(slots)):
+                self._free.put(number)
+            variables = {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+            _start_trackers()
+            self._executor = loky.ProcessPoolExecutor(
+                count,
+                initializer=worker.start,
+                initargs=(os.getpid(), shared, slots, speaks_of_flags()),
+                env=variables | {name: os.environ.get(name, str(threads)) for name in _THREAD_VARIABLES},
+            )
+        # Workers start with the first task, and inherit this thread's mask until they have set their handlers.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, worker.RUNS_SIGNALS)
+        try:
+            return self.send([Batch("")])
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def send(self, batches: list[Batch[Any]]) -> Task:
+        """Waits for a free slot, which bounds what is under way."""
+        while not self._is_closed:
+            try:
+                number = self._free.get(timeout=TICK)
+            except queue.Empty:
+                continue
+            with self._open(self._sending), _os_errors():
+                self._slots[number].put([batch.changed(progress=batch.progress and _STAND_IN) for batch in batches])
+                return Task(number, [batch.progress for batch in batches], self._executor.submit(worker.work, number))
+        raise Stopped
+
+    def receive(self, task: Task) -> Iterator[Batch[Any]]:
+        while not (self._is_closed or wait([task.done], TICK).done):
+            pass
+        with self._open(self._receiving), _os_errors():
+            task.done.result()
+            outcome: Outcome = self._slots[task.slot].get()
+        self._free.put(task.slot)
+        for warning in (each for each in outcome.warnings if each not in self._warned):
+            self._warned.add(warning)
+            log.warning("%s", warning)
+        if outcome.results:
+            self._accept(outcome.identity)
+        for position, results in zip(task.positions, outcome.results, strict=False):
+            yield from map(partial(_placed, position), results)
+        if outcome.error is not None:
+            raise outcome.error
+
+    def close(self) -> None:
+        """Workers hold nothing that is needed, so they are killed."""
+        self._is_closed = True
+        with self._sending, self._receiving:
+            if self._executor is not None:
+                self._executor.shutdown(kill_workers=True)
+            while self._slots:
+                self._slots.pop().close()
+            self._executor = None
+
+    @contextmanager
+    def _open(self, lock: threading.Lock) -> Iterator[None]:
+        with lock:
+            if self._is_closed:
+                raise Stopped
+            yield
+
+
+def _start_trackers() -> None:
+    """loky has two small processes that remove its semaphores after a kill, and that inherit this environment.
+
+    Like the workers, they must not import a `tokenize.py` in the current folder in place of Python's own.
+    """
+    variables = {"PYTHONSAFEPATH": "1", "PYTHONWARNINGS": "ignore"}
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        multiprocessing.resource_tracker.ensure_running()
+        loky.backend.resource_tracker.ensure_running()
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def _os_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokenExecutor as error:
+        advice = "if memory ran out, lower --workers; a folder resumes from its last commit"
+        raise DataError(f"a worker process was killed or crashed; {advice}") from error
+    except OSError as error:
+        raise DataError(f"cannot run the worker processes: {error.strerror or error}; lower --workers") from error
+
+
+def _cut_before(line: int) -> InputPosition:
+    return InputPosition("", line=line)
+
+
+# In a worker, a position only records the line before which its batch was cut short, or 0.
+_STAND_IN = BatchPosition(0, _cut_before(0), _cut_before)
+
+
+def _placed(position: BatchPosition | None, result: Batch[Any]) -> Batch[Any]:
+    if position is None or result.progress is None:
+        return result
+    if (line := result.progress.after.line) and position.before is not None:
+        position = replace(position, after=position.before(line))
+    return result.changed(progress=position)

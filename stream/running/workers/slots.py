@@ -1,0 +1,77 @@
+"""Nameless files in memory, through which batches pass between a run and its workers.
+
+The pool's own pipes carry only a slot's number. A megabyte would take dozens of turns of a pipe, and a worker that was
+killed halfway through one would leave the run waiting for the rest.
+"""
+
+import os
+import pickle
+import tempfile
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+import cloudpickle
+
+# A slot keeps so much between uses, since filling fresh pages costs more than the copy itself.
+_KEPT_BYTES = 16 << 20
+
+
+class Slot:
+    """One process uses it at a time. It can be pickled only for a worker that is being started."""
+
+    def __init__(self, inherited: Any = None) -> None:
+        if inherited is not None:
+            self._descriptor = inherited.detach()
+        elif hasattr(os, "memfd_create"):
+            self._descriptor = os.memfd_create("streampack")
+        else:
+            with tempfile.TemporaryFile() as file:
+                self._descriptor = os.dup(file.fileno())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Slot, (DupFd(self._descriptor),)
+
+    def put(self, value: object) -> None:
+        with open(self._descriptor, "wb", closefd=False) as file:
+            file.seek(0)
+            _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+            if os.fstat(self._descriptor).st_size > _KEPT_BYTES:
+                file.truncate()
+
+    def get(self) -> Any:
+        with open(self._descriptor, "rb", closefd=False) as file:
+            file.seek(0)
+            return pickle.load(file)
+
+    def copy(self) -> Any:
+        """As `get`, but any number of processes may do it at once."""
+        return pickle.loads(os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0))
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        """Python would call an exception's class with its `args`, which few classes with an `__init__` can take."""
+        if isinstance(value, BaseException) and type(value).__module__ != "builtins":
+            state = {name: each for name, each in vars(value).items() if _can_travel(each)}
+            # Such a base keeps facts outside `vars`, as OSError does its number.
+            base: Any = next(kind for kind in type(value).__mro__ if kind.__module__ == "builtins")
+            given = tuple(each if _can_travel(each) else repr(each) for each in base.__reduce__(value)[1])
+            return _exception, (type(value), base, given), state
+        return super().reducer_override(value)
+
+
+def _exception(kind: type[BaseException], base: type[BaseException], given: tuple[Any, ...]) -> BaseException:
+    error = base.__new__(kind, *given)
+    base.__init__(error, *given)
+    return error
+
+
+def _can_travel(value: object) -> bool:
+    try:
+        cloudpickle.dumps(value)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,129 @@
+"""What runs in a worker process."""
+
+import logging
+import os
+import signal
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, field
+from logging.handlers import BufferingHandler
+from typing import Any
+
+from stream.errors import SettingsError, StreamError, speak_of_flags
+from stream.model.batches import Batch
+from stream.running.host import tune_process
+from stream.running.identity import Identity, identity_of
+from stream.running.steps import Step, Steps, through
+from stream.running.workers.slots import Slot
+from stream.settings import Settings
+from stream.tokenizer.loading import begin_loading
+
+# A terminal or a scheduler sends these to all of a job's processes. Only the run acts on them.
+RUNS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ORPHAN_SECONDS = 0.2
+_REPEATED_RECORDS = 32
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The steps that each worker runs, and all that it needs to make them."""
+
+    names: tuple[str, ...]
+    settings: Settings
+    sources: dict[str, Settings]
+
+
+@dataclass
+class Outcome:
+    """For each batch of a task, the batches that came of it. An `error` came after the last of them."""
+
+    results: list[list[Batch[Any]]] = field(default_factory=list)
+    error: BaseException | None = None
+    identity: Identity | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+class _Worker:
+    def __init__(self, assignment: Slot, slots: list[Slot]) -> None:
+        self._slots = slots
+        self._logged = BufferingHandler(2**31)
+        logging.getLogger("stream").addHandler(self._logged)
+        self._identity: Identity | None = None
+        self._failure: BaseException | None = None
+        try:
+            self._begin(assignment.copy())
+        except BaseException as error:  # The pool would only say that a worker has died.
+            self._failure = error
+
+    def _begin(self, given: Assignment) -> None:
+        loading = begin_loading(given.settings)
+        maker = Steps(given.settings, given.sources, loading.result)
+        self._steps: dict[str, Step] = {name: getattr(maker, name)() for name in given.names}
+        self._identity = identity_of(loading.result(), given.settings)
+        self._unchecked = {number for number, each in enumerate(given.sources.values()) if each.functions}
+
+    def work(self, number: int) -> None:
+        outcome, slot = Outcome(identity=self._identity), self._slots[number]
+        try:
+            if self._failure:
+                raise self._failure
+            for batch in slot.get():
+                self._require_stateless(batch)
+                outcome.results.append([])
+                outcome.results[-1].extend(through(self._steps.values(), [batch]))
+        except BaseException as error:
+            outcome.error = error
+        failures = [each.origin.failure for results in outcome.results for each in results if each.origin]
+        for failure in (each for each in (outcome.error, *failures) if each and not isinstance(each, StreamError)):
+            failure.add_note("In a worker process:\n" + "".join(traceback.format_exception(failure)).rstrip())
+        outcome.warnings = [record.getMessage() for record in self._logged.buffer]
+        self._logged.flush()
+        slot.put(outcome)
+
+    def _require_stateless(self, batch: Batch[Any]) -> None:
+        """Each worker has its own copy of a user's function, so one that drops repeats would miss most of them."""
+        source = batch.origin.source if batch.origin else 0
+        if source not in self._unchecked or not batch.records:
+            return
+        self._unchecked.remove(source)
+        sample = batch.before(batch.lines[_REPEATED_RECORDS]) if len(batch.lines) > _REPEATED_RECORDS else batch
+        steps = [step for name, step in self._steps.items() if name not in ("tokenize", "fit")]
+        tries: list[list[object]] = [[], []]
+        for seen in tries:
+            with suppress(Exception):  # It comes again with the whole batch.
+                seen.extend((each.lines, each.records) for each in through(steps, [sample]))
+        if tries[0] != tries[1]:
+            cause = "a function of yours gave other results for the same records, so they would depend on --workers"
+            raise SettingsError(f"{cause}; leave that at auto or 0, where one process calls it")
+
+
+_worker: _Worker
+
+
+def start(parent: int, assignment: Slot, slots: list[Slot], speaks_of_flags: bool) -> None:
+    global _worker
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    for number in RUNS_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, RUNS_SIGNALS)
+    # The run's stdin and stdout may be its input and its bins.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    del os.environ["PYTHONSAFEPATH"]  # That was for this interpreter, and not for any that a user's function starts.
+    if speaks_of_flags:
+        speak_of_flags()
+    tune_process()
+    _worker = _Worker(assignment, slots)
+
+
+def work(number: int) -> None:
+    """Replace the batches in a slot by their Outcome."""
+    _worker.work(number)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_ORPHAN_SECONDS)
+    os._exit(1)
