@@ -151,8 +151,8 @@ def _spellings(tokenizer: Tokenizer, byte_level: bool) -> list[bytes]:
         else:
             spellings[token_id] = bare.replace(_METASPACE, " ").encode()
     for added in tokenizer.added_tokens:
-        if (token_id := tokenizer.token_id(added.content)) is not None:
-            spellings[token_id] = (added.content if byte_level else added.content.replace(_METASPACE, " ")).encode()
+        if (added_id := tokenizer.token_id(added.content)) is not None:
+            spellings[added_id] = (added.content if byte_level else added.content.replace(_METASPACE, " ")).encode()
     return spellings
 
 
