@@ -49,6 +49,11 @@ class Folder:
             problems += _unequal_readings(list(manifests.values()))
         return cls(location, store, list(manifests.values()), problems)
 
+    def require_finished(self) -> None:
+        if self.problems:
+            problems = "; ".join(self.problems[:8])
+            raise DataError(f"{problems} (allow_unfinished=True reads what there is)", self.location)
+
     def parts(self, split: str | None = None) -> list[tuple[Manifest, Part]]:
         """Those of one split, or of all."""
         if split not in (None, "train") and (split != "validation" or not self.manifests[0].settings.get("validation")):

@@ -1,32 +1,152 @@
 """Any bin of an output, by its number."""
 
+import logging
 import operator
+import os
+import threading
 from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from typing import SupportsIndex
+from pathlib import Path
+from typing import Any, SupportsIndex, TypeVar
 
-from stream.dataset.reader import BinReader, read_single
+from stream.dataset.cache import DiskCache
+from stream.dataset.folder import Folder
+from stream.dataset.pieces import FolderPart, Piece, SingleFile
+from stream.dataset.reader import is_folder
+from stream.errors import DataError, SettingsError
+from stream.formats import read_errors
+from stream.formats.index import Block, Blocks
 from stream.model.bins import Bin
 from stream.settings import PathLike
+from stream.storage.paths import cache_folder, is_url
+
+log = logging.getLogger("stream")
+
+Result = TypeVar("Result")
+
+# The memory for the indexes of parts, in each process, and what each takes however small it is.
+_INDEX_BYTES = 256 << 20
+_LEAST_WEIGHT = 2048
 
 
 class BinDataset:
-    """`len(data)` and `data[i]` over one split of a folder, or over one file."""
+    """`len(data)` and `data[i]` over one split of a folder, or over one file. Each read is checked for damage.
 
-    def __init__(self, location: PathLike, *, split: str = "train", allow_unfinished: bool = False) -> None:
-        self._reader = BinReader(location, split=split, allow_unfinished=allow_unfinished)
-        self._starts = [0, *accumulate(self._reader._part_sizes())]
-        self._held: tuple[int, list[Bin]] = (-1, [])
+    It holds no file open, and may be shared by threads, forked and pickled. An output without an index is read through
+    once, and what comes of that is kept in `cache_dir`, up to `cache_bytes`.
+    """
+
+    def __init__(
+        self,
+        location: PathLike,
+        *,
+        split: str = "train",
+        allow_unfinished: bool = False,
+        cache_dir: PathLike | None = None,
+        cache_bytes: int = 20_000_000_000,
+    ) -> None:
+        if (name := os.fspath(location)) == "-":
+            raise SettingsError("the bins on stdin can be read only in order, with BinReader")
+        if cache_bytes < 0:
+            raise SettingsError(f"cache_bytes must be at least 0, not {cache_bytes}")
+        # A trainer may change its working directory later.
+        name = name.rstrip("/") if is_url(name) else os.fspath(Path(name).absolute())
+        self._cache = DiskCache(Path(cache_dir or cache_folder() / "parts").expanduser().absolute(), cache_bytes)
+        self._held = _Held()
+        self._pieces: Sequence[Piece]
+        if is_folder(name):
+            self._pieces = parts = _parts(name, split, allow_unfinished)
+            sizes = [each.part.bins for each in parts]
+            _warn_of_small_cache(name, parts, cache_bytes)
+        elif split == "train":
+            self._pieces = [SingleFile(name)]
+            sizes = [self._use(0, None, lambda blocks: blocks.bins)]
+        else:
+            raise SettingsError(f"only a folder can have a split {split!r}")
+        self._starts = [0, *accumulate(sizes)]
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def __iter__(self) -> Iterator[Bin]:
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: SupportsIndex) -> Bin:
         if not -len(self) <= (place := operator.index(index)) < len(self):
             raise IndexError(f"there is no bin {place} among {len(self)}")
         place %= len(self)
-        part, held, reader = bisect_right(self._starts, place) - 1, self._held, self._reader
-        if held[0] != part:
-            bins = reader._folder.read(*reader._parts[part]) if reader._folder else read_single(reader._location)
-            held = self._held = (part, list(bins))
-        return held[1][place - self._starts[part]]
+        number = bisect_right(self._starts, place) - 1
+        row, last = place - self._starts[number], self._held.last
+        if last is None or last[0] != number or row not in last[1].rows:
+            last = self._held.last = number, self._use(number, row + 1, lambda blocks: blocks.holding(row))
+        with read_errors(self._pieces[number].format, self._pieces[number].name, row + 1):
+            return last[1].decode(row - last[1].rows.start)
+
+    def _use(self, number: int, row: int | None, use: Callable[[Blocks], Result], *, again: bool = True) -> Result:
+        if self._held.process != os.getpid():  # Another thread may have had its lock at the fork.
+            self._held = _Held()
+        piece = self._pieces[number]
+        try:
+            with read_errors(piece.format, piece.name, row):
+                return use(self._held.get(number) or self._held.add(number, piece.open(self._cache)))
+        except DataError:
+            self._held.drop(number)
+            # The damage may be to what is in the cache.
+            if not (again and piece.cache_key and self._cache.discard(piece.cache_key)):
+                raise
+        return self._use(number, row, use, again=False)
+
+
+class _Held:
+    """What one process keeps in memory: the parts that it used last, and the last block. A pickle leaves it behind."""
+
+    def __init__(self) -> None:
+        self.process = os.getpid()
+        self.last: tuple[int, Block] | None = None
+        self._opened: OrderedDict[int, Blocks] = OrderedDict()
+        self._weight = 0
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Held, ()
+
+    def get(self, number: int) -> Blocks | None:
+        with self._lock:
+            if number in self._opened:
+                self._opened.move_to_end(number)
+            return self._opened.get(number)
+
+    def add(self, number: int, blocks: Blocks) -> Blocks:
+        with self._lock:
+            self.drop(number)
+            self._weight += blocks.weight + _LEAST_WEIGHT
+            while self._weight > _INDEX_BYTES and self._opened:
+                self.drop(next(iter(self._opened)))
+            self._opened[number] = blocks
+        return blocks
+
+    def drop(self, number: int) -> None:
+        with self._lock:
+            if blocks := self._opened.pop(number, None):
+                self._weight -= blocks.weight + _LEAST_WEIGHT
+
+
+def _parts(location: str, split: str, allow_unfinished: bool) -> list[FolderPart]:
+    folder = Folder.open(location)
+    if not allow_unfinished:
+        folder.require_finished()
+    return [FolderPart(location, manifest.settings["format"], part) for manifest, part in folder.parts(split)]
+
+
+def _warn_of_small_cache(location: str, parts: list[FolderPart], cache_bytes: int) -> None:
+    # A token takes a little over a byte in a copy.
+    needed = sum(each.part.tokens * 1.2 for each in parts if each.needs_copy)
+    if needed > cache_bytes and len(parts) > 1:
+        log.warning(
+            "%s: its parts have no index, and their copies take about %.3g GB, more than cache_bytes, so a shuffled "
+            "order will be very slow; raise that, or pack the folder into a new one",
+            location,
+            needed / 1e9,
+        )

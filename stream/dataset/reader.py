@@ -4,16 +4,17 @@ import logging
 import os
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
 from stream.dataset.folder import Folder
 from stream.errors import DataError, SettingsError, io_errors
-from stream.formats import count_bins, files_of, format_of, read_file
+from stream.formats import count_bins, files_of, format_of, open_blocks, read_errors, read_file
 from stream.model.bins import Bin
 from stream.settings import FormatName, PathLike
-from stream.storage.paths import STDIN, is_url
+from stream.storage.paths import STDIN, is_regular_or_new, is_url
+from stream.storage.ranges import pinned_ranges
 from stream.storage.store import open_store
 
 log = logging.getLogger("stream")
@@ -26,13 +27,32 @@ def is_folder(location: PathLike) -> bool:
 
 def read_single(location: PathLike) -> Iterator[Bin]:
     """The bins of one file, of a Megatron prefix, or of JSONL on stdin for "-"."""
-    with _on_disk(os.fspath(location)) as (format, path):
+    with on_disk(os.fspath(location)) as (format, path):
         yield from read_file(format, path, os.fspath(location))
 
 
-@contextmanager
-def _on_disk(name: str) -> Iterator[tuple[FormatName, Path]]:
+def single_files(name: str) -> tuple[FormatName, list[str]]:
+    """The format of an output that is no folder, and the paths or URLs of its files."""
     format = format_of(name) or ("megatron" if os.path.exists(f"{name}.idx") else "jsonl")
+    folder, slash, base = name.rpartition("/")
+    return format, [folder + slash + file.name for file in files_of(format, Path(base))]
+
+
+def _count_single(name: str) -> int:
+    """`list` asks for this before it iterates, so it comes from the index wherever there is one."""
+    format, names = single_files(name)
+    if name == "-" or not (is_url(name) or is_regular_or_new(Path(name))):
+        raise TypeError("the bins on stdin or in a pipe cannot be counted")
+    with suppress(DataError), read_errors(format, name):  # Reading it says what is wrong.
+        if blocks := open_blocks(format, [pinned_ranges(each) for each in names]):
+            return blocks.bins
+    with on_disk(name) as (format, path):
+        return count_bins(format, path, name)
+
+
+@contextmanager
+def on_disk(name: str) -> Iterator[tuple[FormatName, Path]]:
+    format, _ = single_files(name)
     if not is_url(name):
         yield format, Path(STDIN if name == "-" else name)
         return
@@ -73,9 +93,8 @@ class BinReader:
         if self._folder is None and split != "train":
             raise SettingsError(f"only a folder can have a split {split!r}")
         if self._folder is not None:
-            if self._folder.problems and not allow_unfinished:
-                problems = "; ".join(self._folder.problems[:8])
-                raise DataError(f"{problems} (allow_unfinished=True reads what there is)", os.fspath(location))
+            if not allow_unfinished:
+                self._folder.require_finished()
             self._sizes = [part.bins for _, part in self._parts]
         if world_size > 1 and self.left_over and rank == 0:
             log.warning(
@@ -84,10 +103,7 @@ class BinReader:
 
     def _part_sizes(self) -> list[int]:
         if self._sizes is None:
-            if self._location == "-":
-                raise TypeError("the bins on stdin cannot be counted")
-            with _on_disk(name := os.fspath(self._location)) as (format, path):
-                self._sizes = [count_bins(format, path, name)]
+            self._sizes = [_count_single(os.fspath(self._location))]
         return self._sizes
 
     def __len__(self) -> int:

@@ -1,18 +1,24 @@
-"""The output formats. Each is a row of FORMATS and a module, imported on use, with `Writer`, `read` and `count`."""
+"""The output formats. Each is a row of FORMATS and a module, imported on use, with `Writer`, `read` and `count`.
+
+One whose bins can be read in any order also has `blocks`, and `scan` for a file that was written without an index.
+"""
 
 import importlib
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import msgspec
 
-from stream.errors import DataError, SettingsError, StreamError, import_extra, io_errors
+from stream.errors import DataError, SettingsError, Stopped, StreamError, import_extra, io_errors
 from stream.model.layout import RowLayout
 from stream.settings import LARGEST_ID, FormatName, Settings
+from stream.storage.ranges import Ranges, pinned_ranges
 
 if TYPE_CHECKING:
+    from stream.formats.index import Blocks, Index
     from stream.model.bins import Bin, Bins
 
 
@@ -29,6 +35,10 @@ class Format(NamedTuple):
     has_documents: bool = False
     # What its trainer would get wrong about a folder of two splits.
     split_advice: str | None = None
+    # Its files have no room for checksums, so a folder's part has them in one more file, with this suffix.
+    sums_suffix: str | None = None
+    # Its bins can be read only from the start.
+    is_sequential: bool = False
 
 
 # Where a name matches two, the first wins.
@@ -43,12 +53,13 @@ FORMATS: dict[FormatName, Format] = {
         split_advice="given the folder, Bridge trains on both splits; give it part-*.parquet and validation-*.parquet",
     ),
     "parquet": Format(r"\.(parquet|pq)$", (".parquet",), needs_arrow=True),
-    "megatron": Format(r"\.(bin|idx)$", (".bin", ".idx"), has_documents=True),
+    "megatron": Format(r"\.(bin|idx)$", (".bin", ".idx"), has_documents=True, sums_suffix=".sums"),
     "nemo": Format(
         r"\.npy$",
         (".npy",),
         shift=1,
         has_nemo_metadata=True,
+        is_sequential=True,
         split_advice="NeMo reads one file for each split, so --part-bins must be large enough for all bins",
     ),
 }
@@ -59,8 +70,8 @@ class Writer(Protocol):
 
     def write(self, bins: "Bins") -> None: ...
 
-    def finish(self) -> None:
-        """Complete the files."""
+    def finish(self) -> int | None:
+        """Complete the files. Gives the seal of their index, if they have one."""
 
     def close(self) -> None:
         """Release the files, complete or not."""
@@ -112,15 +123,25 @@ def read_file(format: FormatName, path: Path, name: str) -> Iterator["Bin"]:
     """The bins of the file at `path`, which errors call `name`."""
     row = 1
     try:
+        for packed in _module(format).read(path):
+            yield packed
+            row += 1
+    except Exception:
+        with read_errors(format, name, row):
+            raise
+
+
+@contextmanager
+def read_errors(format: FormatName, name: str, row: int | None = None) -> Iterator[None]:
+    """Each format's library has its own ways to fail on a damaged file."""
+    try:
         with io_errors(name, "read it"):
-            for packed in _module(format).read(path):
-                yield packed
-                row += 1
-    except StreamError:
+            yield
+    except (StreamError, Stopped):
         raise
-    except Exception as error:  # Each format's library has its own ways to fail on a damaged file.
+    except Exception as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise DataError(f"not a packed {format} row: {cause}", name, row, "row") from error
+        raise DataError(f"not a packed {format} {'row' if row else 'file'}: {cause}", name, row, "row") from error
 
 
 def count_bins(format: FormatName, path: Path, name: str) -> int:
@@ -131,9 +152,24 @@ def count_bins(format: FormatName, path: Path, name: str) -> int:
         return sum(1 for _ in read_file(format, path, name))
 
 
-def _module(format: FormatName) -> Any:
-    return importlib.import_module(f"stream.formats.{format}")
+def open_blocks(format: FormatName, files: list[Ranges], index: "Index | None" = None) -> "Blocks | None":
+    """None if its bins can be found only by reading from the start. `index` is from `scan_file`."""
+    return None if FORMATS[format].is_sequential else _module(format).blocks(files, index)
+
+
+def scan_file(format: FormatName, path: Path) -> "Index | None":
+    """An index for a file that has none, from reading all of it. None if no index would help."""
+    return None if FORMATS[format].is_sequential else _module(format).scan(path)
 
 
 def stored_layout(format: FormatName, path: Path) -> RowLayout | None:
-    return None
+    """The layout in a file's index. Only `.jsonl.zst` and Parquet have one, and not from the first release."""
+    if FORMATS[format].sums_suffix or not path.is_file():
+        return None
+    with read_errors(format, str(path)):
+        blocks = open_blocks(format, [pinned_ranges(str(path))])
+    return blocks.index.layout if blocks and blocks.index else None
+
+
+def _module(format: FormatName) -> Any:
+    return importlib.import_module(f"stream.formats.{format}")

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import zlib
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from itertools import pairwise
@@ -10,17 +11,21 @@ from pathlib import Path
 from typing import IO, Any
 
 import msgspec
-import zstandard
 
+from stream.errors import BadRecord
+from stream.formats.index import Block, Blocks, Index, totals, words
 from stream.formats.json_ints import IntLists
 from stream.formats.rows import bin_of, trl_columns
+from stream.formats.zstd_frames import FRAME_BYTES, START_BYTES, FrameWriter, frames_index, text_of
 from stream.model.bins import Bin, Bins
 from stream.model.layout import RowLayout
 from stream.reading.framing import framed
 from stream.storage.compression import decompressed
 from stream.storage.local import local_chunks
+from stream.storage.ranges import Ranges
 
 _LARGEST_ROW = 1 << 31
+_decode_row = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class RowEncoder:
@@ -56,8 +61,6 @@ class RowEncoder:
 def _compressing(file: IO[bytes], suffix: str) -> Any:
     """Token ids compress little better at higher levels, and much more slowly."""
     match suffix:
-        case ".zst" | ".zstd":
-            return zstandard.ZstdCompressor(level=1, write_checksum=True).stream_writer(file, closefd=False)
         case ".gz":
             return gzip.GzipFile("", "wb", 1, file, mtime=0)
         case ".bz2":
@@ -72,28 +75,78 @@ class Writer:
         self._encoder = RowEncoder(layout)
         self._files = ExitStack()
         file = self._files.enter_context(path.open("wb"))
-        self._sink = self._files.enter_context(_compressing(file, path.suffix.lower()))
+        if (suffix := path.suffix.lower()) in (".zst", ".zstd"):
+            self._sink: Any = FrameWriter(file, layout)
+        else:
+            self._sink = self._files.enter_context(_compressing(file, suffix))
 
     def write(self, bins: Bins) -> None:
         self._sink.write(self._encoder.encode(bins))
 
+    def finish(self) -> int | None:
+        seal = self._sink.finish() if isinstance(self._sink, FrameWriter) else None
+        self.close()
+        return seal
+
     def close(self) -> None:
         self._files.close()
 
-    finish = close
-
 
 def read(path: Path) -> Iterator[Bin]:
-    with closing(_lines(path)) as lines:
+    with closing(lines_of(path)) as lines:
         for line in lines:
-            yield bin_of(msgspec.json.decode(line, type=dict[str, Any]))
+            yield bin_of(_decode_row(line))
 
 
 def count(path: Path) -> int:
-    return sum(1 for _ in _lines(path))
+    return sum(1 for _ in lines_of(path))
 
 
-def _lines(path: Path) -> Generator[Any, None, None]:
-    with closing(local_chunks(str(path))) as chunks:
-        for frames in framed(decompressed(chunks, str(path)), str(path), _LARGEST_ROW):
-            yield from frames.records
+def lines_of(path: Path) -> Generator[bytes, None, None]:
+    name = str(path)
+    with closing(local_chunks(name)) as chunks:
+        for frames in framed(decompressed(chunks, name), name, _LARGEST_ROW):
+            for record in frames.records:
+                if isinstance(record, BadRecord):
+                    raise ValueError(record.detail)
+                yield record
+
+
+def blocks(files: list[Ranges], index: Index | None) -> Blocks | None:
+    index = index or frames_index(files[0])
+    return _Stretches(files[0], index) if index else None
+
+
+def scan(path: Path) -> Index | None:
+    """An index of an uncompressed file, if it has one row on each line as streampack writes them."""
+    crcs, bins, sizes = [], [], []
+    with path.open("rb") as file:
+        if file.peek(1)[:1] not in (b"{", b""):
+            return None
+        while lines := file.readlines(FRAME_BYTES):
+            if not all(line.startswith(b"{") and line.endswith(b"}\n") for line in lines):
+                return None
+            crcs.append(zlib.crc32(text := b"".join(lines)))
+            bins.append(len(lines))
+            sizes.append(len(text))
+    return Index(None, words(crcs), words(bins), words(sizes))
+
+
+class _Stretches:
+    """A block is a zstd frame, or a stretch of an uncompressed file."""
+
+    def __init__(self, file: Ranges, index: Index) -> None:
+        self._file, self.index = file, index
+        self._firsts, self._starts = totals(index.bins), totals(index.sizes)
+        self._is_framed = self._starts[-1] < self._file.size
+        self._starts += START_BYTES * self._is_framed
+        self.bins, self.weight = int(self._firsts[-1]), index.weight
+
+    def holding(self, row: int) -> Block:
+        block = int(self._firsts.searchsorted(row, "right")) - 1
+        stored = self._file.read(*self._starts[block : block + 2].tolist())
+        self.index.require(block, zlib.crc32(stored))
+        text, rows, edges = text_of(stored) if self._is_framed else stored, range(*self._firsts[block : block + 2]), [0]
+        for _ in rows:
+            edges.append(text.index(b"\n", edges[-1]) + 1)
+        return Block(rows, lambda place: bin_of(_decode_row(text[edges[place] : edges[place + 1]])))

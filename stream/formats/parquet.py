@@ -1,36 +1,53 @@
 """TRL rows in Parquet."""
 
-from collections.abc import Iterator
+import io
+import zlib
+from array import array
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from stream.errors import import_extra
+from stream.formats.index import Block, Blocks, Index, decode_index, encode_index, seal_of, totals, words
 from stream.formats.rows import Column, bin_of, refuse_late_mask, trl_columns
 from stream.model.bins import Bin, Bins, gather
 from stream.model.layout import RowLayout
+from stream.reading.parquet import MAGIC
+from stream.storage.ranges import Ranges
 
 arrow: Any = import_extra("pyarrow", "parquet")
 parquet: Any = import_extra("pyarrow.parquet", "parquet")
 
-# Trainers read a whole row group for each shuffled row, so groups are small.
+# A whole row group is read for each shuffled row, so groups are small. Smaller ones would add 3% to the file.
 _GROUP_ROWS = 500
-_GROUP_TOKENS = 1 << 20
+_GROUP_TOKENS = 24 << 10
+# Writers and readers hold the footer, which lists every group. So in a file far larger than a part, groups double in
+# size after each so many, a few times.
+_GROUPS_OF_A_SIZE = 4096
+_DOUBLINGS = 5
+# What a footer takes in memory, for each of its bytes.
+_FOOTER_WEIGHT = 12
+_INDEX_KEY, _SCHEMA_KEY = b"streampack.index", b"ARROW:schema"
 _SOURCE = [("file", arrow.string()), ("line", arrow.int64()), ("first_token", arrow.int64())]
 
 
 class Writer:
     def __init__(self, path: Path, layout: RowLayout) -> None:
         self._layout = layout
-        self._group_rows = max(1, min(_GROUP_ROWS, _GROUP_TOKENS // layout.pack_size))
+        self._crcs, self._bins, self._sizes = array("I"), array("I"), array("I")
         self._held = self._table(gather([], layout, sources=True))
+        self._sink = arrow.OSFile(str(path), "wb")
         self._file = parquet.ParquetWriter(
-            str(path),
+            self._sink,
             self._held.schema,
             compression="zstd",
             use_dictionary=False,
             write_statistics=False,
+            write_page_checksum=True,
         )
 
     def columns(self, bins: Bins) -> dict[str, Column]:
@@ -46,36 +63,148 @@ class Writer:
 
     def write(self, bins: Bins) -> None:
         self._held = arrow.concat_tables([self._held, self._table(bins)])
-        while len(self._held) >= self._group_rows:
-            self._write_group()
+        while len(self._held) >= (rows := self._group_rows()):
+            self._write_group(rows)
 
-    def _write_group(self) -> None:
-        self._file.write_table(self._held.slice(0, self._group_rows).combine_chunks())
-        self._held = self._held.slice(self._group_rows)
+    def _group_rows(self) -> int:
+        tokens = _GROUP_TOKENS << min(len(self._bins) // _GROUPS_OF_A_SIZE, _DOUBLINGS)
+        return max(1, min(_GROUP_ROWS, tokens // self._layout.pack_size))
 
-    def finish(self) -> None:
+    def _write_group(self, rows: int) -> None:
+        group, self._held = self._held.slice(0, rows).combine_chunks(), self._held.slice(rows)
+        start = self._sink.tell()
+        self._file.write_table(group)
+        self._sizes.append(self._sink.tell() - start)
+        self._crcs.append(_Group(group).crc())
+        self._bins.append(rows)
+
+    def finish(self) -> int:
         if len(self._held):
-            self._write_group()
+            self._write_group(len(self._held))
+        stored = encode_index(Index(self._layout, words(self._crcs), words(self._bins), words(self._sizes)))
+        self._file.add_key_value_metadata({_INDEX_KEY: b64encode(stored)})
         self.close()
+        return seal_of(stored)
 
     def close(self) -> None:
-        self._file.close()
+        with self._sink:
+            self._file.close()
+
+
+class _Group:
+    """The rows of one row group, as each column's values and the offsets of its rows."""
+
+    def __init__(self, table: Any) -> None:
+        self._columns: dict[str, tuple[Any, list[int]]] = {}
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            lists = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+            bounds = lists.offsets.to_pylist()
+            values = lists.values[bounds[0] : bounds[-1]]
+            values = values.to_pylist() if name == "sources" else values.to_numpy(zero_copy_only=False)
+            self._columns[name] = values, [bound - bounds[0] for bound in bounds]
+
+    def crc(self) -> int:
+        """Of what is decoded, since Parquet's own checksums leave out its page headers and its footer."""
+        crc = 0
+        for name, (values, bounds) in self._columns.items():
+            facts = [name, bounds, values if name == "sources" else values.dtype.str]
+            crc = zlib.crc32(b"" if name == "sources" else values, zlib.crc32(msgspec.json.encode(facts), crc))
+        return crc
+
+    def bin(self, row: int) -> Bin:
+        return bin_of({name: values[bounds[row] : bounds[row + 1]] for name, (values, bounds) in self._columns.items()})
+
+
+class _Window(io.RawIOBase):
+    """A file for pyarrow. It reads the columns of a group one by one, which `hold` makes into a single request."""
+
+    def __init__(self, file: Ranges) -> None:
+        self._file = file
+        self._position = self._start = 0
+        self._held = b""
+
+    def hold(self, start: int, end: int) -> None:
+        self._start, self._held = start, self._file.read(start, end)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start, self._position = self._position, min(self._position + size, self._file.size)
+        if self._start <= start and self._position <= self._start + len(self._held):
+            return self._held[start - self._start : self._position - self._start]
+        return self._file.read(start, self._position)
+
+
+def _open(file: Any, footer: Any = None) -> Any:
+    return parquet.ParquetFile(file, metadata=footer, pre_buffer=False, page_checksum_verification=True)
+
+
+def _index_in(footer: Any) -> Index | None:
+    notes = footer.metadata or {}
+    # A program that loads the rows and saves others takes our note along, and then it is in the Arrow schema as well.
+    if not {_INDEX_KEY, _SCHEMA_KEY} <= notes.keys() or _INDEX_KEY in b64decode(notes[_SCHEMA_KEY]):
+        return None
+    index = decode_index(b64decode(notes[_INDEX_KEY]))
+    if len(index.bins) != 4 * footer.num_row_groups or totals(index.bins)[-1] != footer.num_rows:
+        raise ValueError("its footer is damaged")
+    return index
+
+
+def _read_group(file: Any, number: int, index: Index | None) -> tuple[int, Callable[[int], Bin]]:
+    group = _Group(table := file.read_row_group(number, use_threads=False))
+    if index is not None:
+        index.require(number, group.crc())
+    return len(table), group.bin
 
 
 def read(path: Path) -> Iterator[Bin]:
     """Reads the rows of either Parquet format."""
-    with path.open("rb") as file:
-        table = parquet.ParquetFile(file, pre_buffer=False)
-        for group in range(table.num_row_groups):
-            rows = table.read_row_group(group, use_threads=False)
-            for cells in zip(*rows.columns, strict=True):
-                yield bin_of(
-                    {
-                        name: cell.as_py() if name == "sources" else cell.values.to_numpy(zero_copy_only=False)
-                        for name, cell in zip(rows.column_names, cells, strict=True)
-                    }
-                )
+    with path.open("rb") as source:
+        index = _index_in((file := _open(source)).metadata)
+        for number in range(file.num_row_groups):
+            rows, decode = _read_group(file, number, index)
+            yield from map(decode, range(rows))
 
 
 def count(path: Path) -> int:
     return int(parquet.read_metadata(str(path)).num_rows)
+
+
+def blocks(files: list[Ranges], index: Index | None) -> Blocks:
+    return _RowGroups(files[0], index)
+
+
+def scan(path: Path) -> Index:
+    with path.open("rb") as source:
+        file = _open(source)
+        groups = (file.read_row_group(number, use_threads=False) for number in range(file.num_row_groups))
+        return Index(None, words(_Group(table).crc() for table in groups))
+
+
+class _RowGroups:
+    def __init__(self, file: Ranges, index: Index | None) -> None:
+        self._file, self._footer = file, _open(_Window(file)).metadata
+        self.index = index or _index_in(self._footer)
+        groups = (self._footer.row_group(number).num_rows for number in range(self._footer.num_row_groups))
+        self._firsts = totals((self.index and self.index.bins) or words(groups))
+        # Not from the footer: asking pyarrow about a damaged column there aborts the process.
+        self._starts = len(MAGIC) + totals(self.index.sizes) if self.index and self.index.sizes else None
+        self.bins, self.weight = int(self._firsts[-1]), _FOOTER_WEIGHT * self._footer.serialized_size
+        if self.bins != self._footer.num_rows:
+            raise ValueError("its footer is damaged")
+
+    def holding(self, row: int) -> Block:
+        number = int(self._firsts.searchsorted(row, "right")) - 1
+        window = _Window(self._file)
+        if self._starts is not None:
+            window.hold(*self._starts[number : number + 2].tolist())
+        _, decode = _read_group(_open(window, self._footer), number, self.index)
+        return Block(range(*self._firsts[number : number + 2]), decode)

@@ -15,6 +15,10 @@ from stream.storage.local import CHUNK_BYTES, IDLE, Chunks
 _MAGIC_BYTES = 6
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_SKIPPABLE = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
+# A file that is cut between two frames is still valid zstd. So ours have this skippable frame near their start, which
+# promises a last one with the same magic.
+OWN_SKIPPABLE = b"\x5b\x2a\x4d\x18"
+PROMISE = OWN_SKIPPABLE + b"\x0c\0\0\0\xffstreampack<"
 # A zstd block gives at most 128 KiB, so this many bound what one call can produce.
 _ZSTD_BLOCKS_A_CALL = 16
 _OTHER_MAGIC = {
@@ -48,6 +52,7 @@ class Zstd:
         self._skip = 0  # Bytes before the next header.
         self._in_frame = False
         self._checksum_bytes = 0
+        self._is_promised_more = False
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         if self._decoder is None:
@@ -56,7 +61,7 @@ class Zstd:
         view = memoryview(self._held + data if self._held else data)
         start, position, blocks = 0, self._skip, 0
         try:
-            while position < len(view) and (step := self._step(bytes(view[position : position + 8]))):
+            while position < len(view) and (step := self._step(bytes(view[position : position + len(PROMISE)]))):
                 position += step
                 blocks += 1
                 if blocks == _ZSTD_BLOCKS_A_CALL:
@@ -79,15 +84,21 @@ class Zstd:
             return 3 + (1 if is_run else bits >> 3) + is_last * self._checksum_bytes
         if len(header) < 8:
             return 0
+        if header.startswith(OWN_SKIPPABLE):
+            if header != PROMISE and PROMISE.startswith(header):
+                return 0
+            if header == PROMISE and self._is_promised_more:
+                raise ValueError("a file in it is truncated")
+            self._is_promised_more = header == PROMISE
         if _ZSTD_SKIPPABLE.match(header):
-            return 8 + int.from_bytes(header[4:], "little")
+            return 8 + int.from_bytes(header[4:8], "little")
         if not header.startswith(_ZSTD_MAGIC):
             raise ValueError("junk follows the last frame")
         self._in_frame, self._checksum_bytes = True, header[4] & 4
         return zstandard.frame_header_size(header)
 
     def at_frame_boundary(self) -> bool:
-        whole = not (self._in_frame or self._skip or self._held)
+        whole = not (self._in_frame or self._skip or self._held or self._is_promised_more)
         if whole:
             self._decoder = None
         return whole

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from stream.errors import DataError, io_errors
 from stream.settings import PathLike
@@ -42,3 +42,11 @@ def refuse_overwriting(inputs: list[str], outputs: Iterable[PathLike]) -> None:
                         continue
                 if os.path.samestat(status, target) or (name != STDIN and os.path.realpath(name).startswith(inside)):
                     raise DataError(f"this input would be overwritten by the output {output}; choose another", name)
+
+
+def cache_folder() -> Path:
+    """Where to keep what can be made again. For a user without a home, it is a place that cannot be written."""
+    if named := os.environ.get("STREAMPACK_CACHE"):
+        return Path(os.path.expanduser(named))
+    caches = os.environ.get("XDG_CACHE_HOME", "")
+    return Path("/", caches if os.path.isabs(caches) else os.path.expanduser("~/.cache"), "streampack")

@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, cast
 
@@ -17,6 +18,7 @@ from stream.storage.failures import Refused, os_errors
 from stream.storage.inputs import Input, is_data
 from stream.storage.local import CHUNK_BYTES, IDLE, Chunks
 from stream.storage.paths import PRIVATE_FOLDER
+from stream.storage.ranges import CUT_SHORT, require_within
 from stream.storage.retry import Patience, Retries, in_thread, retried
 from stream.storage.web import REPLACED, UnsureRange, WebDownload, WebInput, web_input, web_range
 from stream.threads import Channel, Job
@@ -167,6 +169,51 @@ class _SeekableObject(AbstractBufferedFile):  # type: ignore[misc]
         super().close()
 
 
+@dataclass(frozen=True)
+class RemoteRanges:
+    """Each read is one request, of whatever version is there."""
+
+    url: str
+    size: int
+    is_remote = True
+
+    def read(self, start: int, end: int) -> bytes:
+        require_within(self.size, start, end)
+        with os_errors():
+            ask = partial(
+                filesystem_of(self.url, "ranges").cat_file, self.url, start=start, end=end, **_uncached(self.url)
+            )
+        data = retried(partial(in_thread, ask), Retries(self.url), Patience()) if start < end else b""
+        if len(data) != end - start:
+            raise OSError(CUT_SHORT)
+        return bytes(data)
+
+
+@dataclass(frozen=True)
+class PinnedRanges:
+    """Of one version of an object."""
+
+    stored: Input
+    size: int
+    is_remote = True
+
+    @classmethod
+    def of(cls, url: str) -> "PinnedRanges":
+        with os_errors():
+            stored = remote_input(url, Patience())
+        if stored.size is None or (isinstance(stored, WebInput) and not stored.can_seek):
+            raise Refused("its server does not give ranges of one version; download it first")
+        return cls(stored, stored.size)
+
+    def read(self, start: int, end: int) -> bytes:
+        require_within(self.size, start, end)
+        return _read(self.stored, start, end)
+
+
+def _uncached(url: str) -> dict[str, str]:
+    return {"cache_type": "none"} if url.startswith("hf://") else {}
+
+
 def _slice(file: IO[bytes], start: int, end: int) -> bytes:
     file.seek(start)
     return file.read(end - start)
@@ -215,13 +262,12 @@ def _ranges_of(each: Input) -> Attempt:
 def _blocks(store: Any, ranges: Any, each: Input, start: int, end: int | None) -> Chunks:
     """Stores share no conditional read, so the version is looked up after each block and before its use."""
     assert end is not None
-    options = {"cache_type": "none"} if each.name.startswith("hf://") else {}
     while start < end:
         # The first block of a file is small: it may only show that this is Parquet.
         stop = min(end, start + (_BLOCK_BYTES if start else _BLOCK_BYTES // 4))
         try:
             with os_errors():
-                block = ranges.cat_file(each.name, start=start, end=stop, **options)
+                block = ranges.cat_file(each.name, start=start, end=stop, **_uncached(each.name))
         except Refused as error:
             # A replacement would explain it. If the look-up fails too, the first error says more.
             try:

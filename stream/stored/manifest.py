@@ -67,6 +67,8 @@ class StoredFile(msgspec.Struct):
 class Part(Counts, kw_only=True):
     files: list[StoredFile]
     split: Split = "train"
+    # Ties the checksums in its index to this entry. A part of the first release or of NeMo has no index.
+    index_crc: int | None = None
 
 
 class Manifest(Ledger, kw_only=True):

@@ -60,6 +60,7 @@ class Stats(version_1.Stats):
 
 class Part(version_1.Part, kw_only=True):
     split: str = "train"
+    index_crc: int | None = None
 
 
 class Layout(version_1.Layout):

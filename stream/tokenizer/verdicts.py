@@ -2,14 +2,13 @@
 
 import fcntl
 import hashlib
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import msgspec
 
+from stream.storage.paths import cache_folder
 from stream.tokenizer.engines import Outline
 
 # A process that holds the lock may have been suspended.
@@ -26,16 +25,14 @@ class VerdictFile:
 
     def __init__(self, key: str) -> None:
         self._key = key
-        folder = _folder()
-        self._path = folder and folder / "probes" / key
+        self._path = cache_folder() / "probes" / key
 
     def read(self) -> Verdict | None:
-        if self._path:
-            with suppress(OSError, ValueError):
-                sealed = self._path.read_bytes()
-                if sealed == self._sealed(body := sealed[_SEAL_BYTES:]):
-                    verdict: Verdict = msgspec.json.decode(body, type=Verdict)
-                    return verdict
+        with suppress(OSError, ValueError):
+            sealed = self._path.read_bytes()
+            if sealed == self._sealed(body := sealed[_SEAL_BYTES:]):
+                verdict: Verdict = msgspec.json.decode(body, type=Verdict)
+                return verdict
         return None
 
     def read_or_reach(self, reach: Callable[[], Verdict]) -> Verdict:
@@ -43,9 +40,8 @@ class VerdictFile:
         with self._turn():
             if (verdict := self.read()) is None:
                 verdict = reach()
-                if self._path:
-                    with suppress(OSError):
-                        self._path.write_bytes(self._sealed(msgspec.json.encode(verdict)))
+                with suppress(OSError):
+                    self._path.write_bytes(self._sealed(msgspec.json.encode(verdict)))
             return verdict
 
     def _sealed(self, body: bytes) -> bytes:
@@ -55,13 +51,12 @@ class VerdictFile:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._path:
-                with suppress(OSError):
-                    self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                    file = stack.enter_context(self._path.open("ab"))
-                    if _locked_in_time(file.fileno()):
-                        # Closing the file would not unlock it if a child was forked meanwhile.
-                        stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
+            with suppress(OSError):
+                self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                file = stack.enter_context(self._path.open("ab"))
+                if _locked_in_time(file.fileno()):
+                    # Closing the file would not unlock it if a child was forked meanwhile.
+                    stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
             yield
 
 
@@ -73,10 +68,3 @@ def _locked_in_time(descriptor: int) -> bool:
             return True
         time.sleep(_POLL_SECONDS)
     return False
-
-
-def _folder() -> Path | None:
-    if named := os.environ.get("STREAMPACK_CACHE"):
-        return Path(os.path.expanduser(named))
-    caches = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
-    return caches / "streampack" if caches.is_absolute() else None  # A user may have no home.

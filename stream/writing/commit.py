@@ -106,7 +106,7 @@ class Committer:
         files = [digest.describe(writer.files[0]), *(Digest().describe(path) for path in writer.files[1:])]
         for path in writer.files:
             self._store.stage(path, f"{self._names.private}/{path.name}" if private else path.name)
-        return Part(files=files, split=split, **msgspec.structs.asdict(writer.counts))
+        return Part(files=files, split=split, index_crc=writer.index_crc, **msgspec.structs.asdict(writer.counts))
 
     def stage_buffers(self, buffers: Buffers, scratch: Path) -> StoredFile:
         stored = write_buffers(buffers, draft := scratch / "buffers.tmp")

@@ -52,8 +52,7 @@ class OpenPart:
             if part.files[0].name.startswith(f"{stem}."):
                 return part
         writer.finish(layout)
-        names = zip(writer.files, FORMATS[self._format].part_suffixes, strict=True)
-        writer.files = [file.replace(file.with_name(stem + suffix)) for file, suffix in names]
+        writer.files = [file.replace(file.with_name(stem + "".join(file.suffixes))) for file in writer.files]
         return committer.stage(writer, self._digest, self._split, private=True)
 
     def write_again(self, unfinished: Part, layout: RowLayout) -> None:
@@ -76,5 +75,5 @@ class OpenPart:
     def _begin(self) -> None:
         folder = self._folder
         name = folder.names.part(self._number, self._split) + FORMATS[self._format].part_suffixes[0]
-        self._writer = CountingWriter(self._format, folder.scratch / name, f"{folder.location}/{name}")
+        self._writer = CountingWriter(self._format, folder.scratch / name, f"{folder.location}/{name}", is_part=True)
         self._digest = Digest()

@@ -75,6 +75,8 @@ def repeat_commands(name):
 def assert_finished_as(expected):
     succeed("verify", "packed")
     assert stored_rows() == expected["rows"]
+    data = stream.BinDataset("packed")
+    assert [row(data[index]) for index in reversed(range(len(data)))] == expected["rows"][::-1]
     for manifest, counts in expected["stats"].items():
         stats = json.loads(Path("packed", manifest).read_text())["stats"]
         assert {key: stats[key] for key in counts} == counts

@@ -464,3 +464,24 @@ def test_a_signal_calls_off_the_upload_of_one_file(front, s3, bucket, source):
         process.send_signal(signal.SIGTERM)
         assert (process.wait(60), process.stderr.read()) == (128 + signal.SIGTERM, b"")
     assert not s3.exists(f"{bucket}/bins.jsonl")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_bin_in_a_bucket_is_read_by_its_range_or_from_a_cache(s3, bucket, format, monkeypatch):
+    records = [{"text": text} for text in texts(3000)]
+    to_folder(records, f"{bucket}/out", format=format, part_bins=1000)
+    to_file(records, single := f"{bucket}/one{FORMATS[format]}")
+    expected, fetched, real = rows(f"{bucket}/out"), [], remote.RemoteRanges.read
+    monkeypatch.setattr(remote.RemoteRanges, "read", lambda *given: fetched.append(got := real(*given)) or got)
+    for location in (single, f"{bucket}/out"):
+        data = stream.BinDataset(location)
+        assert len(data) == len(expected)
+        for index in (len(data) - 1, 0, 900):
+            fetched.clear()
+            assert (data[index].input_ids.tolist(), data[index].seq_lengths.tolist()) == expected[index]
+    part = s3.size(data._pieces[0].name)
+    assert len(fetched) == (format != "nemo") and sum(map(len, fetched)) < part / 4
+    if format != "nemo":
+        s3.pipe_file(data._pieces[0].name, bytes(part))
+        with pytest.raises(stream.DataError, match="part-00000"):
+            data[0]

@@ -133,7 +133,7 @@ def test_rerunning_a_finished_job_changes_nothing_even_after_a_touch():
     ],
 )
 def test_a_change_is_refused_by_name(finished, change, options, message):
-    pack() if finished else interrupted(8)
+    pack() if finished else interrupted(7)
     change and change()
     before = part_stamps()
     with pytest.raises(stream.ResumeError, match=message):

@@ -1,0 +1,85 @@
+"""Lines as small independent zstd frames, between a mark and an index that any zstd decoder skips."""
+
+import struct
+import zlib
+from array import array
+from typing import IO
+
+import zstandard
+
+from stream.formats.index import Index, decode_index, encode_index, seal_of, words
+from stream.model.layout import RowLayout
+from stream.storage.compression import OWN_SKIPPABLE, PROMISE
+from stream.storage.ranges import Ranges
+
+# A frame ends with the line that takes it to this size. Smaller ones would compress over 3% worse than a single frame.
+FRAME_BYTES = 1 << 16
+
+_SKIPPABLE = struct.Struct("<4sI")
+_CLOSING = b"\xffstreampack>"
+# Tools know zstd by its first bytes, so an ordinary frame comes first. It is empty.
+_START = b"\x28\xb5\x2f\xfd\0\0\1\0\0" + PROMISE
+# The length of the index, and the closing mark.
+_END = struct.Struct(f"<I{len(_CLOSING)}s")
+
+START_BYTES = len(_START)
+
+
+class FrameWriter:
+    def __init__(self, file: IO[bytes], layout: RowLayout | None) -> None:
+        # Token ids compress little better at higher levels, and worse with the short matches that small inputs get.
+        # With no content size, `zstandard.decompress` refuses a frame where it would take it for the whole file.
+        parameters = zstandard.ZstdCompressionParameters.from_level(
+            1, min_match=7, hash_log=13, write_checksum=1, write_content_size=0
+        )
+        self._compressor = zstandard.ZstdCompressor(compression_params=parameters)
+        self._file = file
+        self._layout = layout
+        self._held = bytearray()
+        self._held_lines = 0
+        self._crcs, self._bins, self._sizes = array("I"), array("I"), array("I")
+        file.write(_START)
+
+    def write(self, lines: bytes) -> None:
+        """Whole lines only."""
+        view, start, end = memoryview(lines), 0, 0
+        while end < len(lines):
+            end = lines.index(b"\n", end) + 1
+            self._held_lines += 1
+            if len(self._held) + end - start >= FRAME_BYTES:
+                self._write_frame(view[start:end])
+                start = end
+        self._held += view[start:]
+
+    def _write_frame(self, rest: bytes | memoryview) -> None:
+        frame = self._compressor.compress(self._held + rest if self._held else rest)
+        self._file.write(frame)
+        self._crcs.append(zlib.crc32(frame))
+        self._bins.append(self._held_lines)
+        self._sizes.append(len(frame))
+        self._held, self._held_lines = bytearray(), 0
+
+    def finish(self) -> int:
+        """Gives the seal of the index."""
+        if self._held:
+            self._write_frame(b"")
+        stored = encode_index(Index(self._layout, words(self._crcs), words(self._bins), words(self._sizes)))
+        self._file.write(_SKIPPABLE.pack(OWN_SKIPPABLE, len(stored) + _END.size))
+        self._file.write(stored + _END.pack(len(stored), _CLOSING))
+        return seal_of(stored)
+
+
+def frames_index(file: Ranges) -> Index | None:
+    """None unless the file ends in an index of all of it, which files that were joined do not."""
+    if (end := file.size - _END.size) < START_BYTES:
+        return None
+    length, mark = _END.unpack(file.read(end, file.size))
+    if mark != _CLOSING:
+        return None
+    index = decode_index(file.read(end - length, end))
+    frames = sum(struct.unpack(f"<{len(index.sizes) // 4}I", index.sizes))
+    return index if START_BYTES + frames + _SKIPPABLE.size == end - length else None
+
+
+def text_of(frame: bytes) -> bytes:
+    return zstandard.ZstdDecompressor().decompressobj().decompress(frame)
