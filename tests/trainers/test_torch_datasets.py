@@ -50,7 +50,7 @@ def test_collate_gives_what_the_collator_of_transformers_gives():
     bins = list(stream.pack(RECORDS, pack_size=PACK_SIZE))[:3]
     ours = collate(bins)
     singles = [{"input_ids": RECORDS[n]["input_ids"], "labels": labels_of(RECORDS[n])} for n in numbers_in([ours])]
-    theirs = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(singles)
+    theirs = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(singles)
     assert len(singles) > len(bins)
     torch.testing.assert_close(ours, dict(theirs), atol=0, rtol=0)
     torch.testing.assert_close(collate(bins[0]), collate(bins[:1]))

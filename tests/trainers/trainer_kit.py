@@ -9,6 +9,7 @@ import transformers
 import trl
 
 import stream
+from stream.torch import TrainerMixin
 
 VOCABULARY = 300
 EOS = 256  # That of the `bytes` tokenizer.
@@ -88,7 +89,29 @@ def go_offline(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 
 
-def trainer_of(model, dataset, folder, validation=None, **settings):
+class BinTrainer(TrainerMixin, transformers.Trainer):
+    pass
+
+
+class BinSFTTrainer(TrainerMixin, trl.SFTTrainer):
+    pass
+
+
+def arguments_of(folder, **settings):
+    quiet = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+    return transformers.TrainingArguments(str(folder), **quiet | settings)
+
+
+def targets_in(records):
+    return sum(sum(mask_of(each)[1:]) for each in records)
+
+
+def numbers_of(batch):
+    """Those of the records in it."""
+    return batch["input_ids"][batch["position_ids"] == 0].tolist()
+
+
+def trainer_of(model, dataset, folder, validation=None, kind=trl.SFTTrainer, **settings):
     """The first four settings are those of docs/trainers.md."""
     config = trl.SFTConfig(
         packing=False,
@@ -99,10 +122,9 @@ def trainer_of(model, dataset, folder, validation=None, **settings):
         use_cpu=True,
         bf16=False,
         report_to=[],
-        save_strategy="no",
         disable_tqdm=True,
-        **{"per_device_train_batch_size": 2} | settings,
+        **{"per_device_train_batch_size": 2, "save_strategy": "no"} | settings,
     )
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0}, "<end>"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<end>")
-    return trl.SFTTrainer(model, config, train_dataset=dataset, eval_dataset=validation, processing_class=tokenizer)
+    return kind(model, config, train_dataset=dataset, eval_dataset=validation, processing_class=tokenizer)

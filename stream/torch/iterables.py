@@ -1,4 +1,4 @@
-"""Bins for a PyTorch `DataLoader`: a dataset over a packed output, one over a live source, and their collator."""
+"""Iterable datasets that divide bins among ranks themselves: over a packed output, and over a live source."""
 
 import copy
 import os
@@ -7,14 +7,12 @@ from typing import Any, Unpack
 
 from stream.dataset.reader import BinReader
 from stream.errors import SettingsError, import_extra
-from stream.model.bins import Bin, Bins
+from stream.model.bins import Bin
 from stream.options import Options
 from stream.recipes import Recipe
 from stream.running.api import pack
 from stream.settings import PathLike, Settings
 from stream.storage.listing import list_inputs
-
-__all__ = ["LiveDataset", "PackedDataset", "collate"]
 
 torch: Any = import_extra("torch", "torch")
 
@@ -99,22 +97,3 @@ def _place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, i
     if os.environ.get("WORLD_SIZE", "1") != "1":  # Otherwise every rank would train on the same bins, unnoticed.
         raise SettingsError("WORLD_SIZE is set: call init_process_group first, or give rank and world_size")
     return 0, 1
-
-
-def collate(bins: list[Bin] | Bin) -> dict[str, Any]:
-    """Bins as one row, in the keywords of a transformers model.
-
-    Call the model with `use_cache=False` and no `attention_mask`, or sdpa and eager attention cross the boundaries.
-    """
-    joined = Bins.join([bins] if isinstance(bins, Bin) else bins)
-    row = Bin(joined.input_ids, joined.seq_lengths, joined.real_lengths, joined.loss_mask, None)
-    boundaries, longest = torch.from_numpy(row.cu_seqlens), int(row.seq_lengths.max())
-    return {
-        "input_ids": torch.from_numpy(row.input_ids).long()[None],
-        "labels": torch.from_numpy(row.labels).long()[None],
-        "position_ids": torch.from_numpy(row.position_ids).long()[None],
-        "cu_seq_lens_q": boundaries,
-        "cu_seq_lens_k": boundaries,
-        "max_length_q": longest,
-        "max_length_k": longest,
-    }

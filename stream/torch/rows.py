@@ -1,0 +1,27 @@
+"""A view of bins as a `datasets.Dataset`, the only kind of dataset that TRL takes."""
+
+import importlib
+import uuid
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stream.dataset.indexed import BinDataset
+
+
+def as_dataset(data: BinDataset) -> Any:
+    """A `datasets.Dataset` of `input_ids`, `labels` and `seq_lengths`, which reads each bin when it is asked for.
+
+    It holds only the bins' numbers, so its rows can be selected and shuffled, but not mapped or saved.
+    """
+    datasets, pyarrow = importlib.import_module("datasets"), importlib.import_module("pyarrow")
+    # Trainers drop any column that a model does not take, so the numbers go by a name that every model does.
+    numbers = pyarrow.table({"input_ids": np.arange(len(data))})
+    # Without a fingerprint, `datasets` would hash the whole table.
+    return datasets.Dataset(numbers, fingerprint=uuid.uuid4().hex).with_transform(partial(_read_rows, data))
+
+
+def _read_rows(data: BinDataset, numbers: dict[str, list[int]]) -> dict[str, list[list[int]]]:
+    bins = [data[number] for number in numbers["input_ids"]]
+    return {name: [getattr(each, name).tolist() for each in bins] for name in ("input_ids", "labels", "seq_lengths")}

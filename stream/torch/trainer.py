@@ -1,0 +1,158 @@
+"""What transformers' `Trainer` and its subclasses need to train on bins exactly."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stream.dataset.sampler import BinSampler
+from stream.errors import ResumeError, SettingsError, import_extra
+from stream.model.records import IGNORED_LABEL
+from stream.torch.batches import COLUMNS
+from stream.torch.iterables import LiveDataset, PackedDataset
+
+torch: Any = import_extra("torch", "torch")
+
+if TYPE_CHECKING:
+    _Trainer = Any
+else:
+    _Trainer = object
+
+_ORDER_FILE = "bin_order.json"
+
+
+class TrainerMixin(_Trainer):  # type: ignore[misc]
+    """Goes before the trainer among a class's bases: `class Trainer(TrainerMixin, transformers.Trainer)`.
+
+    The trainer then takes bins in the order of a `BinSampler`, resumes at any world size, never lets the model use a
+    cache, and weights its evaluation loss by tokens.
+    """
+
+    _order: BinSampler | None = None
+    # During an evaluation: the summed loss and the number of trained tokens, on this rank.
+    _totals: Any = None
+
+    def bins_of_step(self, step: int) -> list[int]:
+        """The indices into `train_dataset` of the step that the log calls `step`. The first is 1."""
+        if (order := self._order if self._order is not None else self._get_train_sampler()) is not self._order:
+            raise SettingsError("only a dataset with a length, in random order, has bins that are known by step")
+        return order.bins_of_step(step - 1)
+
+    @property
+    def _global_batch(self) -> int:
+        if self.accelerator.split_batches:
+            return int(self._train_batch_size * self.args.gradient_accumulation_steps)
+        return int(self.get_total_train_batch_size(self.args))
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        data = self.train_dataset if train_dataset is None else train_dataset
+        if _is_iterable(data) or getattr(self.args, "train_sampling_strategy", "random") != "random":
+            self._order = None
+            return super()._get_train_sampler(data)
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        # It gets no rank, since accelerate deals its batches out.
+        self._order = BinSampler(data, seed=seed, global_batch=self._global_batch)
+        return self._order
+
+    def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
+        if self.args.n_gpu > 1:
+            raise SettingsError(
+                "DataParallel cannot divide a packed batch; start a process for each GPU, with torchrun"
+            )
+        if isinstance(dataset, PackedDataset | LiveDataset) and self.args.world_size > 1:
+            raise SettingsError(f"{type(dataset).__name__} and Trainer would both divide the bins; use BinDataset")
+        is_uneven = self.args.world_size > 1 or self.args.dataloader_drop_last
+        if description == "Evaluation" and is_uneven and not _is_iterable(dataset):
+            dataset = _Filled(dataset, batch_size * self.args.world_size)
+        return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, *COLUMNS]))
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super().save_model(output_dir, *args, **kwargs)
+        if self._order is not None and self.is_in_train and self.args.should_save and output_dir is not None:
+            state = self._order.state_dict(step=self.state.global_step) | {"global_batch": self._global_batch}
+            Path(output_dir, _ORDER_FILE).write_text(json.dumps(state))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and self._order is not None and not self.args.ignore_data_skip:
+            try:
+                self._check_order(self._order, Path(checkpoint, _ORDER_FILE))
+            except ResumeError as error:
+                raise ResumeError(f"{checkpoint}: {error}. ignore_data_skip=True begins the epoch again") from None
+        super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _check_order(self, order: BinSampler, path: Path) -> None:
+        """Trainer finds its place from the number of steps alone, which is right only if they were the same steps."""
+        try:
+            state = json.loads(path.read_bytes())
+        except (FileNotFoundError, ValueError):
+            raise ResumeError(f"it has no readable {path.name}, so its order of bins is unknown") from None
+        if (saved := state.get("global_batch")) != self._global_batch:
+            raise ResumeError(
+                f"its steps had {saved} bins, and these have {self._global_batch}; keep the product of the batch size, "
+                "gradient_accumulation_steps and the number of processes"
+            )
+        order.load_state_dict(state)
+        order.seek(step=0)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """accelerate's own skipping walks the whole way there, and hides the sampler from `set_epoch`."""
+        if self._order is None:
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        self._order.seek(step=self.state.global_step)
+        return dataloader
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        if "position_ids" not in inputs or inputs.get("attention_mask") is not None:
+            raise SettingsError("this batch does not keep sequences apart; give data_collator=stream.torch.collate")
+        # Trainer turns the cache off in the model's config, but not in one within it, as multimodal models have.
+        return super()._prepare_inputs({**inputs, "use_cache": False})
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        labels = inputs.get("labels")  # Trainer may take them out.
+        result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        if self._totals is not None and labels is not None and (tokens := (labels != IGNORED_LABEL).sum().item()):
+            divisor = tokens
+            if num_items_in_batch is not None and self.args.average_tokens_across_devices:
+                divisor = float(num_items_in_batch) / (self.accelerator.num_processes // self.get_tp_size())
+            loss = result[0] if return_outputs else result
+            self._totals += torch.tensor([loss.item() * divisor, tokens], dtype=torch.float64)
+        return result
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        """Trainer's own loss is a mean of each batch's mean, which changes with the packing and the batch size."""
+        self._totals = totals = torch.zeros(2, dtype=torch.float64)
+        try:
+            output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        finally:
+            self._totals = None
+        loss, tokens = self.accelerator.gather(totals.float().to(self.args.device)[None]).sum(0).tolist()
+        if tokens:
+            output.metrics[f"{metric_key_prefix}_loss"] = loss / tokens
+        return output
+
+
+def _is_iterable(data: Any) -> bool:
+    return isinstance(data, torch.utils.data.IterableDataset) or not hasattr(data, "__len__")
+
+
+class _Filled:
+    """A dataset made up to whole batches on every rank with rows that have no loss.
+
+    Otherwise accelerate fills the last batches with bins that were already counted, or `drop_last` leaves some out.
+    """
+
+    def __init__(self, data: Any, multiple: int) -> None:
+        self._data, self._multiple = data, multiple
+
+    def __len__(self) -> int:
+        return -(-len(self._data) // self._multiple) * self._multiple
+
+    def __getitem__(self, index: int) -> Any:
+        if len(self._data) <= index < len(self):
+            return {"input_ids": [0, 0], "labels": [IGNORED_LABEL] * 2, "seq_lengths": [2]}
+        return self._data[index]
