@@ -30,6 +30,22 @@ class _Row:
         return dict, (), None, None, lists
 
 
+class _ForEitherNumPy:
+    """Gives NumPy 2's module the name that it had before, since NumPy 1.26.0 knows only that one.
+
+    The name is in a frame of a stated length, so a harmless opcode makes up for the lost byte.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._is_first = file, True
+
+    def write(self, data: bytes) -> None:
+        if self._is_first:
+            data = data.replace(b"\x16numpy._core.multiarray", b"\x15numpy.core.multiarray" + pickle.MEMOIZE, 1)
+        self._file.write(data)
+        self._is_first = False
+
+
 class Writer:
     def __init__(self, path: Path, layout: RowLayout) -> None:
         self._layout = layout
@@ -43,7 +59,7 @@ class Writer:
     def finish(self) -> None:
         rows = np.array(self._rows, object)
         np.lib.format.write_array_header_1_0(self._file, np.lib.format.header_data_from_array_1_0(rows))
-        pickler = pickle.Pickler(self._file, protocol=4)
+        pickler = pickle.Pickler(_ForEitherNumPy(self._file), protocol=4)
         pickler.fast = True  # Its memo would keep every row's lists alive.
         pickler.dump(rows)
         self.close()

@@ -33,9 +33,11 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
     def bins_of_step(self, step: int) -> list[int]:
         """The indices into `train_dataset` of the step that the log calls `step`. The first is 1."""
-        if (order := self._order if self._order is not None else self._get_train_sampler()) is not self._order:
+        if self._order is None:
+            self._get_train_sampler()
+        if self._order is None:
             raise SettingsError("only a dataset with a length, in random order, has bins that are known by step")
-        return order.bins_of_step(step - 1)
+        return self._order.bins_of_step(step - 1)
 
     @property
     def _global_batch(self) -> int:

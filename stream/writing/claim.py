@@ -23,7 +23,7 @@ from stream.writing.commit import Committer
 from stream.writing.sightings import Sightings
 
 _SHARED_NAMES = re.compile(
-    r"(part|validation)-\d+-of-\d+-\d+\..*|manifest-\d+-of-\d+\.json|\d+_metadata-\d+-of-\d+\.jsonl"
+    r"(part|validation)-\d+-of-\d+-\d+\..*|manifest-\d+-of-\d+\.json|\d+_metadata(-\d+-of-\d+)?\.jsonl"
 )
 
 

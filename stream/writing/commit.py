@@ -11,7 +11,7 @@ from stream.formats.nemo_metadata import encode_metadata, metadata_name
 from stream.storage.store import Store
 from stream.stored.buffers import read_buffers, write_buffers
 from stream.stored.codec import damaged, decode_checkpoint, encode_checkpoint, encode_manifest
-from stream.stored.journal import digest_of, read_history
+from stream.stored.journal import digest_of, read_history, read_manifests
 from stream.stored.manifest import Checkpoint, Manifest, Names, Part, Split, StoredFile
 from stream.stored.parts import Digest, checked_files
 from stream.stored.state import Buffers
@@ -171,11 +171,20 @@ class Committer:
         return card
 
     def _publish(self, manifest: Manifest) -> None:
-        if FORMATS[manifest.settings["format"]].has_nemo_metadata and manifest.parts:
-            size, files = manifest.layout.pack_size, {part.files[0].name: part for part in manifest.parts}
-            self._store.replace(metadata_name(size, self._names.tag), encode_metadata(files, size))
+        if has_metadata := FORMATS[manifest.settings["format"]].has_nemo_metadata:
+            self._write_metadata([manifest], self._names.tag)
         self._store.replace(self._names.manifest, stored := encode_manifest(manifest))
         self._head = digest_of(stored)
+        if has_metadata and manifest.complete and self._names.shards > 1:
+            # Trainers take one file. Each shard looks only after publishing, so the last sees that all have ended.
+            shards = list(read_manifests(self._store, self._location).values())
+            if sum(each.complete for each in shards) == self._names.shards:
+                self._write_metadata(shards, "")
+
+    def _write_metadata(self, manifests: list[Manifest], tag: str) -> None:
+        if files := {part.files[0].name: part for each in manifests for part in each.parts}:
+            size = manifests[0].layout.pack_size
+            self._store.replace(metadata_name(size, tag), encode_metadata(files, size))
 
 
 def _private_files(checkpoint: Checkpoint) -> set[str]:

@@ -108,3 +108,11 @@ def test_damage_anywhere_is_an_error_or_leaves_the_count_of_rows(tmp_path):
         with suppress(stream.DataError):
             survived.append(sum(1 for _ in stream.BinReader(save(tmp_path / "a.npy", damaged, 3))))
     assert set(survived) == {3} and len(survived) < len(body)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("count", [1, 5000])
+def test_our_file_names_only_modules_that_numpy_1_has(tmp_path, count):
+    stream.pack_to_file_sync([{"input_ids": [1] * 9}] * count, path := tmp_path / "a.npy", pack_size=8)
+    assert b"numpy._core" not in path.read_bytes()
+    assert len(np.load(path, allow_pickle=True)) == len(rows(stream.BinReader(path))) == count

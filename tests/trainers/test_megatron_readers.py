@@ -119,10 +119,11 @@ def test_nemo_reads_one_file_for_each_split(tmp_path):
         check_batches(batches_of(nemo_reader(f"{folder}/{name}-00000.npy", **settings)), records, numbers=numbers)
 
 
+@pytest.mark.parametrize("shards", [1, 3])
 @pytest.mark.parametrize("open_reader", [nemo_reader, bridge_reader])
-def test_the_metadata_gives_every_part_one_shape(tmp_path, open_reader):
+def test_the_metadata_gives_every_part_one_shape(tmp_path, open_reader, shards):
     records = make_records()
-    folder = Path(pack_folder(records, tmp_path / "packed", format="nemo"))
+    folder = Path(pack_folder(records, tmp_path / "packed", shards, format="nemo"))
     settings = {"pad_cu_seqlens": True, "pad_to_max_length": True}
     settings["pack_metadata_file_path"] = folder / f"{PACK_SIZE}_metadata.jsonl"
     batches = [batch for part in folder.glob("*.npy") for batch in batches_of(open_reader(str(part), **settings))]

@@ -103,7 +103,8 @@ def test_a_cache_that_an_inner_config_asks_for_is_off_too(data, tmp_path):
     assert ours == one_by_one(model) != plain
 
 
-def test_seq_idx_keeps_a_convolution_within_its_sequence():
+def test_seq_idx_stops_a_convolution_from_leaking_unnoticed():
+    """Only a GPU kernel keeps a convolution within its sequence, and `seq_idx` makes transformers insist on that."""
     torch.manual_seed(0)
     layers = {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2, "initializer_range": 0.5}
     model = transformers.Lfm2ForCausalLM(transformers.Lfm2Config(vocab_size=VOCABULARY, **SMALL, **layers)).eval()
@@ -111,11 +112,10 @@ def test_seq_idx_keeps_a_convolution_within_its_sequence():
     start = batch["cu_seq_lens_q"][1]
     with torch.no_grad():
         alone = model(batch["input_ids"][:, start:]).logits
-        packed, leaking = (
-            model(**batch | change, use_cache=False).logits[:, start:] for change in ({}, {"seq_idx": None})
-        )
-    torch.testing.assert_close(packed, alone, atol=1e-4, rtol=0)
+        leaking = model(**batch | {"seq_idx": None}, use_cache=False).logits[:, start:]
     assert (leaking - alone).abs().max() > 0.1
+    with pytest.raises(ValueError, match="keep packed sequences apart"):
+        model(**batch, use_cache=False)
 
 
 @pytest.mark.parametrize("form", [None, "numpy", "torch"])
