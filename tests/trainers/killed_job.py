@@ -82,10 +82,10 @@ def with_trainer():
         save_steps=SAVE_STEPS,
         ddp_backend="gloo" if ranks > 1 else None,
     )
-    trainer = Watched(tiny_model(), arguments, data_collator=collate, train_dataset=data, eval_dataset=data)
-    if ranks > 1:
-        log(evaluation=trainer.evaluate()["eval_loss"])
-    trainer.train(transformers.trainer_utils.get_last_checkpoint(folder))
+    given = {"args": arguments, "data_collator": collate, "train_dataset": data, "eval_dataset": data}
+    if ranks > 1:  # With a trainer of its own: one that evaluates before it trains leaves its model out of DDP.
+        log(evaluation=BinTrainer(tiny_model(), **given).evaluate()["eval_loss"])
+    Watched(tiny_model(), **given).train(transformers.trainer_utils.get_last_checkpoint(folder))
 
 
 {"own_loop": own_loop, "with_trainer": with_trainer}[route]()
