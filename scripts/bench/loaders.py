@@ -1,0 +1,107 @@
+"""Reading bins back for training, each in a process of its own: python loaders.py NAME ARGUMENTS..."""
+
+import io
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import stream
+
+Result = dict[str, Any]
+
+
+def _rate(lengths: Iterable[int]) -> float:
+    began = time.perf_counter()
+    return sum(lengths) / (time.perf_counter() - began)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def ours(folder: str) -> Result:
+    """Tokens a second through a whole epoch, and the seconds from opening to the first bin after resuming."""
+
+    def resume(consumed: int) -> None:
+        order = stream.BinSampler(data := stream.BinDataset(folder))
+        order.seek(consumed=consumed % len(data))
+        data[next(iter(order))]
+
+    in_order = _rate(len(each.input_ids) for each in stream.BinReader(folder))
+    data = stream.BinDataset(folder)
+    return {
+        "in_order": max(in_order, _rate(len(each.input_ids) for each in data)),
+        "shuffled": _rate(len(data[index].input_ids) for index in stream.BinSampler(data)),
+        "first": _seconds(lambda: resume(0)),
+        "last": _seconds(lambda: resume(-1)),
+    }
+
+
+def unindexed_bytes(folder: str) -> Result:
+    """The parts' size as one zstd frame, or in row groups of 500, which is how version 1 of the format has them."""
+    import pyarrow.parquet
+    import zstandard
+
+    total = sum(path.stat().st_size for path in Path(folder).glob("part-*") if path.suffix in (".bin", ".idx"))
+    for path in Path(folder).glob("part-*.zst"):
+        with zstandard.open(path) as rows:
+            total += len(zstandard.compress(rows.read(), 1))
+    for path in Path(folder).glob("part-*.parquet"):
+        table, options = pyarrow.parquet.read_table(path), {"use_dictionary": False, "write_statistics": False}
+        pyarrow.parquet.write_table(table, sink := io.BytesIO(), 500, compression="zstd", **options)
+        total += sink.tell()
+    return {"bytes": total}
+
+
+def to_litdata(folder: str, out: str, compression: str = "") -> Result:
+    import litdata.streaming
+
+    cache = litdata.streaming.Cache(out, chunk_bytes="64MB", compression=compression or None)
+    for number, packed in enumerate(stream.BinReader(folder)):
+        cache[number] = {"input_ids": packed.input_ids, "seq_lengths": packed.seq_lengths}
+    cache.done()
+    cache.merge()
+    return {}
+
+
+def litdata(folder: str) -> Result:
+    """It shuffles its chunks, and the rows within each."""
+    import litdata
+
+    def state_after(count: int) -> Result:
+        loader = litdata.StreamingDataLoader(litdata.StreamingDataset(folder, shuffle=True))
+        for _ in islice(loader, count):
+            pass
+        return loader.state_dict()
+
+    def resume(state: Result) -> None:
+        loader = litdata.StreamingDataLoader(litdata.StreamingDataset(folder, shuffle=True))
+        loader.load_state_dict(state)
+        next(iter(loader))
+
+    plain, shuffled = (litdata.StreamingDataset(folder, shuffle=shuffle) for shuffle in (False, True))
+    first, last = state_after(1), state_after(len(plain) - 1)
+    return {
+        "in_order": _rate(len(row["input_ids"]) for row in plain),
+        "shuffled": _rate(len(row["input_ids"]) for row in shuffled),
+        "first": _seconds(lambda: resume(first)),
+        "last": _seconds(lambda: resume(last)),
+    }
+
+
+def many_parts(count: str) -> Result:
+    stream.pack_to_folder_sync([{"input_ids": [1] * 16}] * int(count), "out", pack_size=16, part_bins=1)
+    opened: list[str] = []
+    sys.addaudithook(lambda event, given: opened.append(str(given[0])) if event == "open" else None)
+    opening = stream.BinDataset  # Its module is imported here.
+    return {"seconds": _seconds(lambda: opening("out")), "parts_read": sum("part-" in name for name in opened)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

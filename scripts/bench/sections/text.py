@@ -1,0 +1,60 @@
+"""Packing text, beside the yardstick and the peers."""
+
+import statistics
+
+from harness import GPT2, SMOL, Bench, records
+from measure import Contender, table
+
+
+def peers(bench: Bench) -> None:
+    given = bench.corpus, bench.gpt2
+    contenders = [
+        Contender("tokenize only, fastokens", bench.peer(bench.new, "yardstick", *given)),
+        ours := Contender("streampack to .bin", bench.pack("-o out.bin")),
+        beside := Contender("the same beside tokenizers 0.23", bench.pack("-o out.bin", python=bench.old)),
+        Contender("the same by hub id", bench.pack("-o out.bin", model=GPT2)),
+        Contender("to .bin parts, with checkpoints", bench.pack("--out-dir out --format megatron")),
+        Contender("to JSONL on stdout", bench.pack("")),
+        Contender("to .jsonl.zst", bench.pack("-o out.jsonl.zst")),
+        Contender("to .jsonl.zst parts, with checkpoints", bench.pack("--out-dir out")),
+        Contender("async for", bench.peer(bench.new, "async_for", *given)),
+        Contender("tokenize only, tokenizers 0.23", bench.peer(bench.old, "tokenize_only", *given), True),
+        Contender(
+            "streampack on tokenizers 0.23", bench.pack("-o out.bin --engine tokenizers", python=bench.old), True
+        ),
+        usual := Contender("datasets + transformers + TRL", bench.peer(bench.old, "datasets_trl", *given), True),
+        Contender("datatrove, no packing", bench.peer(bench.old, "datatrove", *given), True),
+    ]
+    bench.race("GPT-2, pack size 2048", contenders)
+    if usual.runs:
+        print(f"datasets + TRL: {usual.over(ours):.1f} times streampack, {usual.over(beside):.1f} beside 0.23.")
+    bench.bars = [each for each in contenders if each.runs and (each.is_slow or each in contenders[:2])]
+
+
+def shapes(bench: Bench) -> None:
+    texts = (record["text"] for record in records(bench.arguments.file))
+    short = bench.write("short", ({"text": text[at : at + 300]} for text in texts for at in range(0, len(text), 300)))
+    yardstick = Contender("tokenize only", bench.peer(bench.new, "yardstick", short, bench.gpt2))
+    bench.race("300-character records", [yardstick, Contender("streampack", bench.pack("-o out.bin", file=short))])
+
+
+def engines(bench: Bench) -> None:
+    for name, added, flags in [
+        (SMOL, "1", ""),
+        ("google-bert/bert-base-uncased", "2", "--no-eos"),
+        ("FacebookAI/xlm-roberta-base", "2", ""),
+    ]:
+        model = bench.model(name)
+        yardstick = Contender("tokenize only", bench.peer(bench.new, "tokenize_only", bench.corpus, model, added))
+        ours = Contender("streampack", bench.pack(f"-o out.bin {flags}", model=model))
+        bench.race(f"{name} on tokenizers 1.x", [yardstick, ours], min(bench.arguments.rounds, 3))
+
+
+def normalizers(bench: Bench) -> None:
+    results = bench.results("normalizers", bench.corpus)
+    rates = {
+        name: [f"{statistics.median(each['megabytes'] / each[name][side] for each in results):.0f}" for side in (0, 1)]
+        for name in ("lowercase", "nfkc")
+    }
+    header = ["Step", "tokenizers 0.23, with alignments", "streampack"]
+    table("Normalizing, MB/s on one core", header, ([name, *pair] for name, pair in rates.items()))
