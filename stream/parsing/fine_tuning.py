@@ -46,7 +46,8 @@ class FineTuningReader:
 
     def read(self, record: Record, shape: Shape) -> Completion | Chat:
         if shape in _TURNS_KEYS and self._meaningful.isdisjoint(record):  # The usual case.
-            return self._chat([], as_turns(self._exchange(record, shape, {}).answer, "assistant"), {}, True)
+            messages = self._own_turns(record, shape, {})
+            return Chat(messages) if messages else self._chat([], messages, {}, True)
         # pandas writes a missing value as NaN, which is unequal to itself.
         beside = {
             key: each for key, each in record.items() if key in self._meaningful and each is not None and each == each
@@ -87,8 +88,7 @@ class FineTuningReader:
     def _exchange(self, record: Record, shape: Shape, switch_lists: dict[str, list[Any]]) -> Exchange:
         settings = self._settings
         if shape in _TURNS_KEYS:
-            stored = required(record, settings.messages_field or _TURNS_KEYS[shape], list, str, flag="--messages-field")
-            return Exchange([], self._turns.read(stored, switch_lists))
+            return Exchange([], self._own_turns(record, shape, switch_lists))
         if shape == "alpaca":
             return Exchange(self._prompt(record, shape), required(record, "output", str))
         prompt = self._prompt(record, shape)
@@ -99,6 +99,12 @@ class FineTuningReader:
                 return Exchange(asked, said)
             prompt = asked if settings.converts_to_chat else prompt
         return Exchange(prompt, answer if isinstance(answer, str) else self._turns.read(answer))
+
+    def _own_turns(self, record: Record, shape: Shape, switch_lists: dict[str, list[Any]]) -> list[Message]:
+        key = self._settings.messages_field or _TURNS_KEYS[shape]
+        if type(stored := record.get(key)) is not list:
+            stored = required(record, key, list, str, flag="--messages-field")
+        return self._turns.read(stored, switch_lists)
 
     def _prompt(self, record: Record, shape: Shape) -> Side:
         if shape == "alpaca":

@@ -17,6 +17,8 @@ from stream.parsing.values import first_key, plain_copy, unless_ignored, wrong_t
 # LLaMA-Factory lets the text of a call turn hold reasoning, and tags around each call.
 _TAGGED_CALLS = re.compile(r"\s*(?:<think>(?P<thought>.*?)</think>\s*)?(?P<calls>.*)", re.DOTALL)
 _CALL_TAG = re.compile(r"</?tool_call>")
+_MEDIA_KEYS = frozenset(spellings.MEDIA_KEYS)
+_PLAIN_ROLES = {name: role for name, role in spellings.ROLES.items() if role != "call"}
 
 
 class Piece(NamedTuple):
@@ -40,10 +42,26 @@ class Turn:
 
 
 def refuse_media(holder: dict[str, Any]) -> None:
+    if _MEDIA_KEYS.isdisjoint(holder):
+        return
     for key in spellings.MEDIA_KEYS:
         if holder.get(key) and holder[key] != "[]":
             detail = f"{key!r} holds {excerpt(holder[key])}, and only text can be packed; {unless_ignored(key)}"
             raise BadRecord("non-text-content", detail)
+
+
+def plain_messages(turns: list[Any]) -> list[Message] | None:
+    """The quick way, for the usual turns: each is a role and a string."""
+    messages = []
+    for turn in turns:
+        if type(turn) is not dict or len(turn) != 2:
+            return None
+        name, content = (turn["role"], turn.get("content")) if "role" in turn else (turn.get("from"), turn.get("value"))
+        if type(content) is not str or type(name) is not str or name not in _PLAIN_ROLES:
+            return None
+        role = _PLAIN_ROLES[name]
+        messages.append(turn if role == name and "role" in turn else {"role": role, "content": content})
+    return messages
 
 
 class TurnSplitter:
@@ -57,6 +75,8 @@ class TurnSplitter:
         if not isinstance(stored, dict):
             raise wrong_type("a turn", "an object", stored)
         turn = self._present(plain_copy(stored))
+        if plain := plain_messages([turn]):
+            return Turn(plain[0]["role"], [Piece("text", plain[0]["content"])], {})
         refuse_media(turn)
         if (key := first_key(turn, spellings.ROLE_KEYS)) is None:
             return self._bare_part(turn)

@@ -3,6 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
+import msgspec
+
 from stream.errors import BadRecord, excerpt
 from stream.model.records import Message
 from stream.parsing.spellings import ARGUMENT_KEYS, CALL_ID_KEYS, SWITCHES
@@ -59,7 +61,10 @@ def read_tools(stored: Any, key: str = "tools") -> list[Message] | None:
     tools = [unpacked(tool, "a tool") for tool in (listed if isinstance(listed, list) else [listed])]
     if not all(isinstance(tool, dict) for tool in tools):
         raise wrong_type(repr(key), "a list of objects", listed)
-    return [_tool(_without_gaps(tool), must_wrap=key == "functions") for tool in tools if tool] or None
+    tools = [tool for tool in tools if tool]
+    if b"null" in msgspec.json.encode(tools):  # Much quicker than going through them.
+        tools = _without_gaps(tools)
+    return [_tool(tool, must_wrap=key == "functions") for tool in tools] or None
 
 
 def _tool(tool: Message, must_wrap: bool) -> Message:

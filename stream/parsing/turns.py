@@ -8,17 +8,18 @@ Each stored turn is taken apart into pieces, and the pieces are put together aga
 
 from collections.abc import Collection
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from stream.errors import BadRecord
 from stream.model.notices import Remark
 from stream.model.records import REASONING_FIELDS, Message
 from stream.parsing import spellings
-from stream.parsing.pieces import Piece, Turn, TurnSplitter
+from stream.parsing.pieces import Piece, Turn, TurnSplitter, plain_messages
 from stream.parsing.switches import is_on
 from stream.parsing.values import unless_ignored, unpacked, wrong_type
 
-_PLAIN_ROLES = {name: role for name, role in spellings.ROLES.items() if role != "call"}
+_IS_TRAINED = attrgetter("is_trained")
 
 
 class TurnReader:
@@ -34,7 +35,7 @@ class TurnReader:
         listed = unpacked(stored, "the conversation")
         if not isinstance(listed, list):
             raise wrong_type("the conversation", "a list of turns", stored)
-        if not switch_lists and (plain := _plain_messages(listed)) is not None:
+        if not switch_lists and (plain := plain_messages(listed)) is not None:
             return plain
         turns: list[Turn] = []
         for number, each in enumerate(listed, 1):
@@ -61,28 +62,14 @@ class TurnReader:
 
     def _apply_switch(self, turn: Turn) -> None:
         is_answer = turn.role in ("assistant", "call")
-        is_off = turn.switch is False or not all(piece.is_trained for piece in turn.pieces)
+        is_off = turn.switch is False or not all(map(_IS_TRAINED, turn.pieces))
         if self._trains_all and is_off:
             self._remarks.append(("switch-not-applied", "--train-on all trains every token"))
         elif turn.switch and not is_answer and not self._trains_all:
             self._remarks.append(("switch-not-applied", f"only --train-on all trains a {turn.role} turn"))
-        if self._trains_all or not is_answer or turn.switch is False:
+        if (is_off or not turn.pieces) and (self._trains_all or not is_answer or turn.switch is False):
             is_trained = self._trains_all or not is_answer
             turn.pieces = [piece._replace(is_trained=is_trained) for piece in turn.pieces or [Piece("text", "")]]
-
-
-def _plain_messages(turns: list[Any]) -> list[Message] | None:
-    """The quick way, for the usual conversation in which each turn is a role and a string."""
-    messages = []
-    for turn in turns:
-        if type(turn) is not dict or len(turn) != 2:
-            return None
-        name, content = (turn["role"], turn.get("content")) if "role" in turn else (turn.get("from"), turn.get("value"))
-        if type(content) is not str or type(name) is not str or name not in _PLAIN_ROLES:
-            return None
-        role = _PLAIN_ROLES[name]
-        messages.append(turn if role == name and "role" in turn else {"role": role, "content": content})
-    return messages
 
 
 def _unpaired(stored: Any) -> list[Any]:
@@ -110,6 +97,8 @@ def _joined(turns: list[Turn]) -> list[Turn]:
 
 def _messages(turn: Turn) -> list[Message]:
     """Anthropic's format holds tool results in a user's turn. Each becomes a turn of its own."""
+    if len(turn.pieces) == 1 and (only := turn.pieces[0]).kind == "text" and only.is_trained and not turn.extras:
+        return [{"role": turn.role, "content": only.value}]
     messages: list[Message] = []
     for are_results, group in groupby(turn.pieces or [Piece("text", "")], lambda piece: piece.kind == "result"):
         pieces = list(group)

@@ -13,7 +13,10 @@ _DEEPEST_NESTING = 100
 
 def first_key(holder: dict[str, Any], keys: Iterable[str]) -> str | None:
     """The first of `keys` under which `holder` has a value."""
-    return next((key for key in keys if holder.get(key) is not None), None)
+    for key in keys:
+        if holder.get(key) is not None:
+            return key
+    return None
 
 
 def parse_json(text: str, name: str) -> Any:
@@ -49,7 +52,7 @@ def unless_ignored(key: str) -> str:
 
 def _decode(encoded: bytes) -> Any:
     value = msgspec.json.decode(encoded)
-    if encoded.count(b"{") + encoded.count(b"[") <= _DEEPEST_NESTING:
+    if len(encoded) <= 2 * _DEEPEST_NESTING or encoded.count(b"{") + encoded.count(b"[") <= _DEEPEST_NESTING:
         return value
     level = [value]
     for _ in range(_DEEPEST_NESTING + 1):

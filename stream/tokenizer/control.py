@@ -11,7 +11,7 @@ from stream.errors import BadRecord
 from stream.model.records import Chat
 from stream.parsing.finder import TokenFinder
 from stream.tokenizer.engines import TokenizersEngine
-from stream.tokenizer.masks import model_option
+from stream.tokenizer.token_bytes import model_option
 from stream.tokenizer.tokenizer import Tokenizer
 
 # Follows each character of a special token in the data. Like a template's marks, it is in no valid text.
@@ -52,12 +52,15 @@ class ControlTokens:
                 return False
         return not (chat.tools or chat.variables)
 
-    def may_be_forged(self, text: str, ids: bytes) -> bool:
-        """Whether `ids` has more control tokens than `text` spells."""
+    def forged(self, texts: list[str], encoded: list[bytes | BadRecord]) -> list[int]:
+        """The indices of the texts whose ids have more control tokens than they spell."""
         if not self._forgeable:
-            return False
-        spelled = sum(self._is_control[self._ids[text[start:end]]] for start, end in self._finder.spans(text))
-        return bool(self._count(ids) > spelled)
+            return []
+        return [
+            index
+            for index, (text, ids) in enumerate(zip(texts, encoded, strict=True))
+            if not isinstance(ids, BadRecord) and self._count(ids) > self._count_spelled(text)
+        ]
 
     def check_none_in(self, ids: bytes) -> None:
         if self._count(ids):
@@ -93,6 +96,9 @@ class ControlTokens:
 
     def _count(self, ids: bytes) -> int:
         return int(np.count_nonzero(self._is_control.take(np.frombuffer(ids, np.int32))))
+
+    def _count_spelled(self, text: str) -> int:
+        return int(sum(self._is_control[self._ids[text[start:end]]] for start, end in self._finder.spans(text)))
 
     def _guard(self, value: Any) -> Any:
         if isinstance(value, list):

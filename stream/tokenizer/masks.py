@@ -4,24 +4,24 @@ Each token spells some bytes. Where those add up to the text, a running sum of t
 """
 
 import os.path
-import re
 import unicodedata
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import BadRecord, mask_unclear
-from stream.tokenizer.model_files import byte_alphabet
+from stream.model.records import ID_BYTES
+from stream.tokenizer.token_bytes import METASPACE, TokenBytes, model_option
 from stream.tokenizer.tokenizer import Tokenizer
 
+# A text, the starts and ends of its trained stretches in order, and its ids.
+Stretches = tuple[str, list[int], bytes]
+
 _WHITESPACE = b" \t\n\r\v\f"
-_IS_INK = np.array([byte not in _WHITESPACE for byte in range(256)])
-_METASPACE = "▁"  # How SentencePiece vocabularies write a space.
-_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+_IS_INK = bytes(byte not in _WHITESPACE for byte in range(256))
 
 
 class TokenMasker:
@@ -30,9 +30,8 @@ class TokenMasker:
         normalizers = _steps(tokenizer.definition.part("normalizer"), "normalizers")
         pre_tokenizers = _steps(tokenizer.definition.part("pre_tokenizer"), "pretokenizers")
         byte_level = any(step.get("type") == "ByteLevel" for step in normalizers + pre_tokenizers)
-        self._space = " " if byte_level else _METASPACE
-        self._spellings = _spellings(tokenizer, byte_level)
-        self._lengths = np.fromiter(map(len, self._spellings), np.int64, len(self._spellings))
+        self._space = " " if byte_level else METASPACE
+        self._bytes = TokenBytes(tokenizer, byte_level)
         self._composes = bool(normalizers)
         # Such a tokenizer may drop bytes of an NFC text but never adds any, so equal lengths mean equal texts.
         self._adds_nothing = (
@@ -60,31 +59,48 @@ class TokenMasker:
         trained, barred = (np.frombuffer(self._overlapping(text, each, ids, parse_special), bool) for each in edges)
         return bytes((trained & ~barred).data)
 
-    def _overlapping(self, text: str, bounds: list[int], ids: bytes, parse_special: bool) -> bytes:
-        tokens = np.frombuffer(ids, np.int32)
-        if not len(tokens):
-            return b""
-        ends = self._lengths.take(tokens).cumsum()
-        places, size = bounds, len(text)
-        if not text.isascii():
-            *places, size = accumulate(len(piece.encode()) for piece in _pieces(text, bounds))
-        proven = self._adds_nothing and (not self._composes or unicodedata.is_normalized("NFC", text))
-        if not (proven and ends[-1] == size):
-            spelled = self._spell(ids)
-            if spelled != text.encode():
-                places = self._align(_pieces(text, bounds), spelled, parse_special)
-        spans = zip(places[::2], places[1::2], strict=True)
-        edges = ends.searchsorted(
-            [edge for start, end in spans if start < end for edge in (start, end - 1)], "right"
-        ).tolist()
-        mask = bytearray(len(tokens))
-        for first, last in zip(edges[::2], edges[1::2], strict=True):
-            mask[first : last + 1] = b"\1" * (last + 1 - first)
-        return bytes(mask)
+    def masks(self, texts: list[Stretches], parse_special: bool) -> list[bytes | BadRecord]:
+        """The mask of each text, or why it has none. NumPy is called a few times for all, and not for each."""
+        lengths = self._bytes.lengths(b"".join([ids for _, _, ids in texts]))
+        ends = np.add.accumulate(lengths, out=lengths)
+        byte_ends = ends.data
+        results: list[slice | BadRecord] = []
+        edges: list[int] = []  # The first and last byte of each stretch, with all texts end to end.
+        first = offset = 0
+        for text, bounds, ids in texts:
+            stop = first + len(ids) // ID_BYTES
+            size = byte_ends[stop - 1] - offset if ids else 0
+            try:
+                places = iter(self._byte_places(text, bounds, ids, size, parse_special) if ids else ())
+                for start in places:
+                    if start < (end := next(places)):
+                        edges += offset + start, offset + end - 1
+                results.append(slice(first, stop))
+            except BadRecord as error:
+                results.append(error.with_traceback(None))
+            first, offset = stop, offset + size
+        mask, tokens = bytearray(len(ends)), iter(ends.searchsorted(edges, "right").tolist())
+        for first in tokens:
+            stop = next(tokens) + 1
+            mask[first:stop] = b"\1" * (stop - first)
+        whole = bytes(mask)
+        return [whole[each] if isinstance(each, slice) else each for each in results]
 
-    def _spell(self, ids: bytes) -> bytes:
-        spellings = self._spellings
-        return b"".join([spellings[token] for token in np.frombuffer(ids, np.int32).tolist()])
+    def _overlapping(self, text: str, bounds: list[int], ids: bytes, parse_special: bool) -> bytes:
+        [mask] = self.masks([(text, bounds, ids)], parse_special)
+        if isinstance(mask, BadRecord):
+            raise mask
+        return mask
+
+    def _byte_places(self, text: str, bounds: list[int], ids: bytes, size: int, parse_special: bool) -> list[int]:
+        """Where the `bounds` of `text` lie among the `size` bytes that its `ids` spell."""
+        places, text_size = bounds, len(text)
+        if not text.isascii():
+            *places, text_size = accumulate(map(len, map(str.encode, _pieces(text, bounds))))
+        if self._adds_nothing and size == text_size and (not self._composes or unicodedata.is_normalized("NFC", text)):
+            return places
+        spelled = self._bytes.spell(ids)
+        return places if spelled == text.encode() else self._align(_pieces(text, bounds), spelled, parse_special)
 
     def _align(self, pieces: list[str], spelled: bytes, parse_special: bool) -> list[int]:
         """Where the pieces meet in `spelled`, which is their text as the tokenizer changed it.
@@ -99,7 +115,8 @@ class TokenMasker:
         if b"".join(inks) != ink:
             # It changed more than whitespace. What it makes of each piece alone must then add up to the whole.
             alone = self._tokenizer.encode(pieces, parse_special)
-            inks = [self._spell(ids).translate(None, _WHITESPACE) for ids in alone if not isinstance(ids, BadRecord)]
+            spellings = [self._bytes.spell(ids) for ids in alone if not isinstance(ids, BadRecord)]
+            inks = [spelling.translate(None, _WHITESPACE) for spelling in spellings]
             if len(inks) != len(pieces) or b"".join(inks) != ink:
                 raise mask_unclear("the tokenizer rewrites the text across the edge of a trained part")
             spelled_counts = [0, *accumulate(map(len, inks))]
@@ -125,36 +142,10 @@ def _pieces(text: str, bounds: list[int]) -> list[str]:
 
 def _ink_places(text: bytes) -> NDArray[np.intp]:
     """The place of each byte that is not whitespace, with one more just outside either end."""
-    return np.flatnonzero(_IS_INK[np.frombuffer(b"." + text + b".", np.uint8)]) - 1
+    return np.frombuffer((b"." + text + b".").translate(_IS_INK), bool).nonzero()[0] - 1
 
 
 def _steps(component: Any, key: str) -> list[dict[str, Any]]:
     if not component:
         return []
     return [step for inner in component[key] for step in _steps(inner, key)] if key in component else [component]
-
-
-def _spellings(tokenizer: Tokenizer, byte_level: bool) -> list[bytes]:
-    """The bytes of text that each id stands for."""
-    prefix, suffix = (
-        model_option(tokenizer, name) or "" for name in ("continuing_subword_prefix", "end_of_word_suffix")
-    )
-    byte_fallback = model_option(tokenizer, "byte_fallback")
-    to_bytes = {ord(char): byte for byte, char in enumerate(byte_alphabet())}
-    spellings = [b""] * tokenizer.vocabulary.size
-    for token, token_id in tokenizer.token_ids().items():
-        bare = token.removeprefix(prefix).removesuffix(suffix) or token
-        if byte_level:
-            spellings[token_id] = bare.translate(to_bytes).encode("latin-1", "replace")
-        elif byte_fallback and _BYTE_TOKEN.fullmatch(token):
-            spellings[token_id] = bytes.fromhex(token[3:5])
-        else:
-            spellings[token_id] = bare.replace(_METASPACE, " ").encode()
-    for added in tokenizer.added_tokens:
-        if (added_id := tokenizer.token_id(added.content)) is not None:
-            spellings[added_id] = (added.content if byte_level else added.content.replace(_METASPACE, " ")).encode()
-    return spellings
-
-
-def model_option(tokenizer: Tokenizer, name: str) -> Any:
-    return msgspec.json.decode(tokenizer.definition.model.get(name, b"null"))

@@ -1,7 +1,8 @@
 """Conversations to ids and loss masks. Each result depends on its own record and the settings alone."""
 
 import logging
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
 from typing import Any
 
 import msgspec
@@ -42,27 +43,30 @@ class ChatEncoder:
             advice = f"; {advice}" if error.reason == "mask-unclear" else ""
             raise SettingsError(f"cannot mask a plain conversation: {error.detail}{advice}")
         self._control = ControlTokens(tokenizer)
-        self._masker = TokenMasker(tokenizer)
+
+    @cached_property
+    def _masker(self) -> TokenMasker:
+        return TokenMasker(self._tokenizer)
 
     def encode(self, chats: list[Chat]) -> Encoded:
         results: list[Any] = [self._render(chat) for chat in chats]
-        renderings = {place: each for place, each in enumerate(results) if isinstance(each, Rendering)}
-        places, holders = list(renderings), set()
-        if not self._settings.parse_special:
-            holders = {places[i] for i in self._control.holders([each.chat for each in renderings.values()])}
-        texts = ["" if place in holders else each.text for place, each in renderings.items()]
+        places = [place for place, each in enumerate(results) if type(each) is Rendering]
+        renderings: list[Rendering] = [results[place] for place in places]
+        holders = [] if self._settings.parse_special else self._control.holders([each.chat for each in renderings])
         remarks: list[tuple[int | None, Remark]] = []
         ends = None
-        for place, ids in zip(places, self._tokenizer.encode(texts, parse_special=True), strict=True):
-            rendering = renderings[place]
-            results[place] = tokens = self._finish(rendering, ids, place in holders)
+        finished = self._masked(renderings, self._ids(renderings, holders))
+        for place, rendering, tokens in zip(places, renderings, finished, strict=True):
+            if self._settings.bos and isinstance(tokens, Tokens):
+                tokens = self._opened(tokens)
+            results[place] = tokens
             if rendering.remarks:
                 remarks += [(place, remark) for remark in rendering.remarks]
             if ends is None and isinstance(tokens, Tokens):
                 ends = self._ends(rendering.text, tokens.ids)
                 on_config = config_remarks(tokens.ids, self._tokenizer, self._settings)
                 remarks += [(None, remark) for remark in on_config]
-        return Encoded(results, sorted(holders), remarks, ends)
+        return Encoded(results, [places[holder] for holder in holders], remarks, ends)
 
     def _renderer(self, chat: Chat) -> Renderer:
         name = TOOL_USE if chat.tools and TOOL_USE in self._templates else DEFAULT
@@ -92,21 +96,47 @@ class ChatEncoder:
         except BadRecord as error:
             return error.with_traceback(None)
 
-    def _finish(self, rendering: Rendering, ids: bytes | BadRecord, holds_special: bool) -> Tokens | BadRecord:
-        if isinstance(ids, BadRecord):
-            return ids
-        chat, text, bounds, holes, _ = rendering
-        try:
-            if holds_special or (not self._settings.parse_special and self._control.may_be_forged(text, ids)):
-                ids = self._control.encode_guarded(chat, text, self._renderer(chat).text)
-            mask = None if bounds is None else self._masker.mask(text, bounds, ids, True, holes)
-        except BadRecord as error:
-            return error.with_traceback(None)
-        # Under `no_bos` the template's `bos_token` is empty. A BOS that it spells out is a role marker too, and stays.
-        if not self._settings.bos:
-            return Tokens(ids, mask)
-        opened = with_bos_as_asked(ids, self._tokenizer, self._settings)
-        return Tokens(opened, mask and bytes((len(opened) - len(ids)) // ID_BYTES) + mask)
+    def _ids(self, renderings: list[Rendering], holders: list[int]) -> list[bytes | BadRecord]:
+        """`holders` are the indices of those whose data spells a special token."""
+        texts = [rendering.text for rendering in renderings]
+        for holder in holders:
+            texts[holder] = ""
+        encoded = self._tokenizer.encode(texts, parse_special=True)
+        forged = [] if self._settings.parse_special else self._control.forged(texts, encoded)
+        for index in {*holders, *forged}:
+            chat, text = renderings[index].chat, renderings[index].text
+            if not isinstance(encoded[index], BadRecord):
+                try:
+                    encoded[index] = self._control.encode_guarded(chat, text, self._renderer(chat).text)
+                except BadRecord as error:
+                    encoded[index] = error.with_traceback(None)
+        return encoded
+
+    def _masked(self, renderings: list[Rendering], encoded: list[bytes | BadRecord]) -> Iterator[Tokens | BadRecord]:
+        pairs = list(zip(renderings, encoded, strict=True))
+        usual = [
+            (each.text, each.bounds, ids)
+            for each, ids in pairs
+            if not (isinstance(ids, BadRecord) or each.bounds is None or each.holes)
+        ]
+        masks = iter(self._masker.masks(usual, parse_special=True) if usual else ())
+        for each, ids in pairs:
+            if isinstance(ids, BadRecord):
+                yield ids
+            elif each.bounds is None:
+                yield Tokens(ids)
+            elif not each.holes:
+                yield mask if isinstance(mask := next(masks), BadRecord) else Tokens(ids, mask)
+            else:
+                try:
+                    yield Tokens(ids, self._masker.mask(each.text, each.bounds, ids, True, each.holes))
+                except BadRecord as error:
+                    yield error.with_traceback(None)
+
+    def _opened(self, tokens: Tokens) -> Tokens:
+        """Only `bos` calls for this. Under `no_bos`, a BOS that the template spells out is a role marker, and stays."""
+        opened = with_bos_as_asked(tokens.ids, self._tokenizer, self._settings)
+        return Tokens(opened, tokens.mask and bytes((len(opened) - len(tokens.ids)) // ID_BYTES) + tokens.mask)
 
     def _ends(self, text: str, ids: bytes) -> tuple[str, str]:
         first = ids[:ID_BYTES]

@@ -13,19 +13,20 @@ Loss = tuple[int, str]
 
 _KEYS_OF_SOME_TEMPLATES = ("function_calls", "functions", "tools", "reasoning_details")
 _MARKER = re.compile(MARKER)
-_END_OF_THOUGHT = re.compile(r"<(?:/[\w:]*(?i:think|thought|reason)\w*>|channel\|>|\|END_THINKING\|>)|\[/THINK\]")
-_EMPTY_THOUGHT = re.compile(rf"\s*(?:{MARKER}\s*)?(?:{_END_OF_THOUGHT.pattern})")
+_CLOSING_TAG = re.compile(r"<(?:/[\w:]*(?i:think|thought|reason)\w*>|channel\|>|\|END_THINKING\|>)")
+_CLOSING_BRACKET = "[/THINK]"
+_EMPTY_THOUGHT = re.compile(rf"\s*(?:{MARKER}\s*)?(?:{_CLOSING_TAG.pattern}|{re.escape(_CLOSING_BRACKET)})")
 
 
 def turns_with_inline_reasoning(chat: Chat) -> list[int]:
-    # Looking for one character is many times faster than the regex, and clears most texts.
-    return [
-        turn
-        for turn, message in enumerate(chat.messages)
-        if message["role"] == "assistant"
-        and (">" in (content := content_text(message)) or "]" in content)
-        and _END_OF_THOUGHT.search(content)
-    ]
+    turns = []
+    for turn, message in enumerate(chat.messages):
+        if message["role"] == "assistant":
+            content = content if type(content := message.get("content")) is str else content_text(message)
+            # Looking for one character is many times faster than any search for more, and clears most texts.
+            if ("<" in content and _CLOSING_TAG.search(content)) or ("]" in content and _CLOSING_BRACKET in content):
+                turns.append(turn)
+    return turns
 
 
 def unread_keys(chat: Chat, template_keys: Set[str]) -> Iterator[Loss]:

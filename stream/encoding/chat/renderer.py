@@ -1,26 +1,28 @@
 """Renders conversations with one template, and finds the characters to train on."""
 
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from stream.encoding.chat import weights
 from stream.encoding.chat.forms import Form, forms_for
-from stream.encoding.chat.layout import MARKER, Framing, Header, TurnLayout, cut_at_tags, shared_start
+from stream.encoding.chat.layout import MARKER, Framing, Header, TurnLayout, shared_start
 from stream.encoding.chat.losses import Loss, is_printed, remarks_on, turns_with_inline_reasoning, unread_keys
-from stream.encoding.chat.stand_ins import LABEL, CallOutline, Outline, StandIn, TurnOutline, outline_of
-from stream.encoding.chat.template import PASS, Marks, Template
+from stream.encoding.chat.stand_ins import LABEL, CallOutline, Outline, StandIn, TurnOutline, outline_of, plain_outline
+from stream.encoding.chat.template import PASS, Marks, Template, cut_at_tags
 from stream.errors import BadRecord, mask_unclear
 from stream.model.notices import Remark
 from stream.model.records import Chat, content_text
 
-_CACHED_OUTLINES = 1024
-_MOST_CACHED_TURNS = 64
+# Plans are kept for outlines with this many turns in all. A short one counts for more, since it has fixed costs too.
+_MOST_PLANNED_TURNS = 65_536
+_LEAST_COUNTED_TURNS = 32
 _TERMINATOR = re.compile(rf"\s*{MARKER}+")
 # Markers like `<|user|>` are always meant to be tokens. `[INST]` and `<tool_call>` are ordinary text in some models.
 _CONTROL_MARKER = re.compile(r"<[|｜][^<>\s]+>")
@@ -28,7 +30,7 @@ _NO_TURNS: frozenset[int] = frozenset()
 _CALLING = TurnOutline("assistant", has_text=False, calls=(CallOutline(),))
 
 
-class Rendering(NamedTuple):
+class Rendering(Struct, gc=False):
     """`chat` is spelled as the template was given it.
 
     `bounds` are the starts and ends of the trained text, and `holes` those of the stretches within it that are not.
@@ -49,7 +51,7 @@ class _Trial(NamedTuple):
     losses: list[Loss]
 
 
-class _Plan(NamedTuple):
+class _Plan(Struct):
     """How to treat every conversation of one outline."""
 
     form: Form
@@ -64,7 +66,7 @@ class _Plan(NamedTuple):
 class Renderer:
     """For the conversations that have `variables`. Raises BadRecord if none at all could be rendered and masked.
 
-    `without_tokens` gives a text less the tokenizer's added tokens.
+    `without_tokens` gives a text with a space in place of each of the tokenizer's added tokens.
     """
 
     def __init__(
@@ -80,7 +82,8 @@ class Renderer:
         self._variables = variables
         self._train_on = train_on
         self._without_tokens = without_tokens
-        self._cached_plan = lru_cache(_CACHED_OUTLINES)(self._plan)
+        self._plans: OrderedDict[tuple[Outline, frozenset[int]], _Plan | BadRecord] = OrderedDict()
+        self._planned_turns = 0
         self._framing: Framing | None = None
         if train_on != "all":
             tools = True if needs_tools else None
@@ -93,11 +96,12 @@ class Renderer:
                     raise first_failure from None
 
     def render(self, given: Chat) -> Rendering:
-        is_weighted = weights.has_weights(given)
+        outline = plain_outline(given)
+        is_weighted = outline is None and weights.has_weights(given)
         chat = weights.without_weights(given) if is_weighted else given
         untrained = self._prompt_turns(chat) | weights.turns_off(given) if is_weighted else self._prompt_turns(chat)
-        find_plan = self._cached_plan if len(chat.messages) <= _MOST_CACHED_TURNS else self._plan
-        plan = find_plan(outline_of(chat), untrained)
+        key = outline or outline_of(chat), untrained
+        plan = self._plans.get(key) or self._keep_plan(*key)
         if isinstance(plan, BadRecord):
             raise BadRecord(plan.reason, plan.detail, fault=False)
         spelled, layout = plan.form.apply(chat), plan.layout
@@ -106,7 +110,8 @@ class Renderer:
         if layout is None:
             text = self.text(spelled)
         else:
-            text, bounds = layout.apply(spelled, self._template.render(spelled, plan.marks))
+            text, starts = self._template.render_pieces(spelled, plan.marks)
+            bounds = layout.apply(spelled, text, starts)
             if is_weighted:
                 holes = weights.untrained_stretches(given, text, lambda marked: self.text(plan.form.apply(marked)))
         remarks, inline = plan.remarks, turns_with_inline_reasoning(chat)
@@ -134,11 +139,20 @@ class Renderer:
             first = max(first, max(answers, default=0))
         return frozenset(range(first)) if first else _NO_TURNS
 
+    def _keep_plan(self, outline: Outline, untrained: frozenset[int]) -> _Plan | BadRecord:
+        """The oldest plans make room for a new one, which stays even if it is too long by itself."""
+        self._planned_turns += _counted_turns(outline)
+        while self._plans and self._planned_turns > _MOST_PLANNED_TURNS:
+            (oldest, _), _ = self._plans.popitem(last=False)
+            self._planned_turns -= _counted_turns(oldest)
+        plan = self._plans[outline, untrained] = self._plan(outline, untrained)
+        return plan
+
     def _plan(self, outline: Outline, untrained: frozenset[int]) -> _Plan | BadRecord:
         try:
             form, stand_in, marks, marked, losses = self._try_forms(outline)
-            framing, tagged = self._framing, self._template.tagged
-            layout = TurnLayout(stand_in, marked, tagged, framing, untrained) if framing else None
+            framing = self._framing
+            layout = TurnLayout(stand_in, marked, self._template, framing, untrained) if framing else None
         except BadRecord as error:
             # A new exception has no traceback, whose frames the cache would keep alive.
             return BadRecord(error.reason, error.detail)
@@ -154,8 +168,14 @@ class Renderer:
         terminator = self._framing.terminator if self._framing else ""
         if re.fullmatch(f"{MARKER}+", terminator) and self._without_tokens(terminator) == terminator:
             yield "markers-not-tokens", f"{terminator} ends each answer, so no stop token is trained"
-        elif markers := dict.fromkeys(_CONTROL_MARKER.findall(self._without_tokens(text))):
-            yield "markers-not-tokens", ", ".join(list(markers)[:4])
+        elif markers := self._foreign_markers(text):
+            yield "markers-not-tokens", ", ".join(markers[:4])
+
+    def _foreign_markers(self, text: str) -> list[str]:
+        """The markers of `text` that are no tokens. Usually each is one, and all of the text need not be gone over."""
+        if all(self._without_tokens(marker) == " " for marker in set(_CONTROL_MARKER.findall(text))):
+            return []
+        return list(dict.fromkeys(_CONTROL_MARKER.findall(self._without_tokens(text))))
 
     def _try_forms(self, outline: Outline) -> _Trial:
         """Render a stand-in, in the first form of which the template loses nothing that it could print."""
@@ -181,9 +201,9 @@ class Renderer:
 
     def _try_form(self, form: Form, stand_in: StandIn) -> _Trial:
         chat = form.apply(stand_in.chat)
-        marks = self._template.choose_marks(chat, stand_in.has_own, stand_in.has_other)
-        marked = self._template.render(chat, marks)
-        return _Trial(form, stand_in, marks, marked, [label[:2] for label in stand_in.missing_from(marked)])
+        marks, marked = self._template.choose_marks(chat, stand_in.has_own, stand_in.has_other)
+        losses = [(label.turn, label.what) for label in stand_in.missing_from(marked)]
+        return _Trial(form, stand_in, marks, marked, losses)
 
     def _learn_framing(self, opening: tuple[str, ...], tools: bool | None) -> None:
         asked = (*opening, "user")
@@ -199,7 +219,7 @@ class Renderer:
         end = terminator.end() if terminator else len(tail)
         preamble = LABEL.split(self._template.unmark(trial.marked))[0]
         self._framing = Framing(headers, tail[:end].strip(), tail[end:], preamble)
-        TurnLayout(trial.stand_in, trial.marked, self._template.tagged, self._framing, frozenset())
+        TurnLayout(trial.stand_in, trial.marked, self._template, self._framing, frozenset())
 
     def _learn_header(self, before: tuple[TurnOutline | str, ...], tools: bool | None, terminated: bool) -> Header:
         """What the generation prompt after the turns `before` has in common with the answer that follows them."""
@@ -226,3 +246,7 @@ class Renderer:
         pieces = cut_at_tags(trial.marked) if tagged else [self._template.unmark(p) for p in trial.marked.split(PASS)]
         index = next(i for i, p in enumerate(pieces) if any(label.turn == turn for label in trial.stand_in.found_in(p)))
         return "".join(pieces[:index]), pieces[index]
+
+
+def _counted_turns(outline: Outline) -> int:
+    return max(len(outline.turns), _LEAST_COUNTED_TURNS)

@@ -14,7 +14,8 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
+from stream.encoding.chat.inlining import DICT_ATTRIBUTES, InliningGenerator
+
 _PLAIN_TYPES = (str, dict, list, LoopContext, Namespace)
 _MOST_REMEMBERED = 1000
 
@@ -34,6 +35,8 @@ class _GenerationTag(Extension):
 
 class Sandbox(ImmutableSandboxedEnvironment):
     """An environment for one template. Its overrides decide as the base class does, with less work on plain data."""
+
+    code_generator_class = InliningGenerator
 
     def __init__(self, date: datetime.date) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"])
@@ -57,7 +60,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return tree
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if (type(obj), attribute) in self._safe_attributes:
             try:
@@ -79,7 +82,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return safe
 
     def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(obj) is BuiltinMethodType and type(obj.__self__) in _PLAIN_TYPES:
+        if obj is _namespace or (type(obj) is BuiltinMethodType and type(obj.__self__) in _PLAIN_TYPES):
             # Jinja passes its own scopes along with every call.
             kwargs.pop("_loop_vars", None)
             kwargs.pop("_block_vars", None)

@@ -5,13 +5,16 @@ The stand-in's rendering shows where a template puts each text, which no search 
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from stream.encoding.chat.forms import function_of
 from stream.errors import BadRecord
 from stream.model.records import REASONING_FIELDS, Chat, Message, content_text
 
-LABEL = re.compile(r"zq(\d+)qz", re.IGNORECASE)
+LABEL = re.compile(r"[zZ][qQ](\d+)[qQ][zZ]")  # A template may change its case.
 _ABSENT, _STRING = -2, -1
 # Shows in a rendering only if the template prints a list of parts as it would print any Python value.
 _PART_KEY = "zqpartqz"
@@ -33,7 +36,7 @@ class TurnOutline(NamedTuple):
     holds_results: bool = False
 
 
-class Outline(NamedTuple):
+class Outline(Struct, frozen=True, gc=False):
     """A conversation without its texts. Those with equal outlines share a layout. A plain turn is just its role."""
 
     turns: tuple[TurnOutline | str, ...]
@@ -46,6 +49,16 @@ def outline_of(chat: Chat) -> Outline:
         for message in chat.messages
     ]
     return Outline(tuple(turns), all("function" in tool for tool in chat.tools) if chat.tools else None)
+
+
+def plain_outline(chat: Chat) -> Outline | None:
+    """The quick way, for the usual conversation: it has no tools, and each turn is a role and a string."""
+    roles = []
+    for message in chat.messages:
+        if len(message) != 2 or type(message.get("content")) is not str:
+            return None
+        roles.append(message["role"])
+    return None if chat.tools else Outline(tuple(roles))
 
 
 def _turn_outline(message: Message) -> TurnOutline:
@@ -65,7 +78,7 @@ def _turn_outline(message: Message) -> TurnOutline:
     )
 
 
-class Label(NamedTuple):
+class Label(Struct, frozen=True, gc=False):
     turn: int
     what: str
     assistant: bool
@@ -73,13 +86,13 @@ class Label(NamedTuple):
 
 
 class StandIn:
-    """`chat` has the given outline, and `labels` says what each of its texts stands for."""
+    """`chat` has the given outline, and `labels` says by number what each of its texts stands for."""
 
     def __init__(self, outline: Outline, variables: dict[str, Any] | None) -> None:
-        self.labels: list[Label] = []
+        self.labels: dict[str, Label] = {}
         self._open_calls: list[str] = []
-        turns = [TurnOutline(turn) if isinstance(turn, str) else turn for turn in outline.turns]
-        self.chat = Chat([self._message(index, turn) for index, turn in enumerate(turns)], variables=variables)
+        messages = [self._message(index, turn) for index, turn in enumerate(outline.turns)]
+        self.chat = Chat(messages, variables=variables)
         if outline.wrapped_tools is not None:
             description = self._label(-1, "tools", assistant=False, required=False)
             properties = {"key": {"type": "string", "description": "A key."}}
@@ -88,10 +101,21 @@ class StandIn:
             self.chat.tools = [{"type": "function", "function": tool} if outline.wrapped_tools else tool]
 
     def found_in(self, text: str) -> list[Label]:
-        return [self.labels[int(number)] for number in LABEL.findall(text) if int(number) < len(self.labels)]
+        return self.numbered(LABEL.findall(text))
+
+    def numbered(self, numbers: Iterable[str]) -> list[Label]:
+        return [*filter(None, map(self.labels.get, numbers))]
+
+    def first_own_turn(self, text: str) -> int | None:
+        """The earliest of the assistant's turns that has a label in `text`."""
+        first = None
+        for number in LABEL.findall(text):
+            if (label := self.labels.get(number)) and label.assistant and (first is None or label.turn < first):
+                first = label.turn
+        return first
 
     def has_own(self, text: str) -> bool:
-        return any(label.assistant for label in self.found_in(text))
+        return self.first_own_turn(text) is not None
 
     def has_other(self, text: str) -> bool:
         return any(not label.assistant for label in self.found_in(text))
@@ -102,18 +126,25 @@ class StandIn:
             raise BadRecord("template-error", "the chat template cannot print a list of text parts", fault=False)
         if _GARBLED_ARGUMENTS.search(text):
             raise BadRecord("template-error", "the chat template garbles the arguments of a call", fault=False)
-        shown = {int(number) for number in LABEL.findall(text)}
-        missing = [label for number, label in enumerate(self.labels) if number not in shown]
+        shown = set(LABEL.findall(text))
+        missing = [label for number, label in self.labels.items() if number not in shown]
         for label in missing:
             if label.required:
                 raise omitted(label.turn, label.what)
         return missing
 
     def _label(self, turn: int, what: str, *, assistant: bool, required: bool) -> str:
-        self.labels.append(Label(turn, what, assistant, required))
-        return f"zq{len(self.labels) - 1}qz"
+        number = str(len(self.labels))
+        self.labels[number] = Label(turn, what, assistant, required)
+        return f"zq{number}qz"
 
-    def _message(self, index: int, turn: TurnOutline) -> Message:
+    def _message(self, index: int, turn: TurnOutline | str) -> Message:
+        if isinstance(turn, str) and turn != "tool":
+            content = self._label(index, "content", assistant=turn == "assistant", required=True)
+            return {"role": turn, "content": content}
+        return self._full_message(index, TurnOutline(turn) if isinstance(turn, str) else turn)
+
+    def _full_message(self, index: int, turn: TurnOutline) -> Message:
         assistant = turn.role == "assistant"
         message: Message = {"role": turn.role}
 

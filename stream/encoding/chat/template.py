@@ -4,11 +4,14 @@ A mark is a lone surrogate. No valid text holds one, so nothing in the data can 
 """
 
 import datetime
+import re
 from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate, chain
 from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.runtime import Context
 
 from stream.encoding.chat.sandbox import Sandbox
 from stream.errors import BadRecord, SettingsError, excerpt, mask_unclear
@@ -19,6 +22,7 @@ CLOSE = "\ud801"  # It ends.
 PASS = "\ud802"  # A pass of the loop over the turns starts, or that loop ends.
 INNER = "\ud803"  # A loop within such a pass, which prints other text than the assistant's, starts or ends.
 _LOOP_MARKS = [chr(code) for code in range(0xDC00, 0xE000)]  # One for each loop, to find out which those are.
+_TAG_MARK = re.compile(f"([{OPEN}{CLOSE}])")
 
 Marks = Mapping[str, str]
 
@@ -55,26 +59,46 @@ class Template:
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             line = f"line {error.lineno}: " if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise SettingsError(f"the chat template is not valid: {line}{error}") from error
-        self._marked.globals = {}  # They are passed with the variables, which spares each rendering a copy.
         self._variables = {**sandbox.globals, "documents": None, **variables, **dict.fromkeys(self._loops, "")}
 
     def render(self, chat: Chat, marks: Marks | None = None, add_generation_prompt: bool = False) -> str:
         """The text of `chat`, with marks at the generation tags, or at the loops that `marks` name."""
-        values = {"messages": chat.messages, "tools": chat.tools, "add_generation_prompt": add_generation_prompt}
-        if chat.variables:
-            values = {name: value for name, value in chat.variables.items() if name in self.names} | values
-        marked = self._run(self._marked, {**values, **marks} if marks else values)
-        if self._unmarked and self.unmark(marked) != self._run(self._unmarked, values):
+        marked = "".join(self._run(self._marked, chat, marks, add_generation_prompt))
+        if self._unmarked and self.unmark(marked) != "".join(
+            self._run(self._unmarked, chat, None, add_generation_prompt)
+        ):
             raise mask_unclear("the template goes on to edit the text of a generation block")
         return marked
 
-    def choose_marks(self, chat: Chat, has_own: Callable[[str], bool], has_other: Callable[[str], bool]) -> Marks:
-        """Marks for the loops that matter in `chat`, given tests for the assistant's text and for any other.
+    def render_pieces(self, chat: Chat, marks: Marks) -> tuple[str, list[int]]:
+        """What `cut` makes of the rendering. A loop's marks are never joined to the text, which they would widen."""
+        if self.tagged:
+            return self.cut(self.render(chat))
+        texts, starts, size = [], [0], 0
+        for chunk in self._run(self._marked, chat, marks):
+            if chunk == PASS or chunk == INNER:  # noqa: SIM109
+                starts.append(size)
+            else:
+                texts.append(chunk)
+                size += len(chunk)
+        starts.append(size)
+        return "".join(texts), starts
 
-        The rest go unmarked, so it makes no difference how many tools or arguments they run over.
+    def cut(self, marked: str) -> tuple[str, list[int]]:
+        """The text without marks, and where each piece between them starts, followed by where the last one ends."""
+        pieces = cut_at_tags(marked) if self.tagged else marked.replace(INNER, PASS).split(PASS)
+        return "".join(pieces), [0, *accumulate(map(len, pieces))]
+
+    def choose_marks(
+        self, chat: Chat, has_own: Callable[[str], bool], has_other: Callable[[str], bool]
+    ) -> tuple[Marks, str]:
+        """Marks for the loops that matter in `chat`, and its rendering with them.
+
+        `has_own` tests for the assistant's text, and `has_other` for any other. The rest of the loops go unmarked, so
+        it makes no difference how many tools or arguments they run over.
         """
         distinct = dict(zip(self._loops, _LOOP_MARKS, strict=False))
-        text = self.render(chat, distinct) if distinct else ""
+        text = self.render(chat, distinct)
         marks = {}
         for name, mark in distinct.items():
             pieces = text.split(mark)
@@ -82,15 +106,27 @@ class Template:
                 marks[name] = PASS
             elif not self._loops[name] and any(map(has_other, pieces[1::2])):
                 marks[name] = INNER
-        return marks
+        for name, mark in distinct.items():
+            text = text.replace(mark, marks.get(name, ""))
+        return marks, text
 
     def unmark(self, marked: str) -> str:
         first, second = (OPEN, CLOSE) if self.tagged else (PASS, INNER)
         return marked.replace(first, "").replace(second, "")
 
-    def _run(self, compiled: jinja2.Template, values: dict[str, Any]) -> str:
+    def _run(
+        self, compiled: jinja2.Template, chat: Chat, marks: Marks | None, add_generation_prompt: bool = False
+    ) -> list[str]:
+        """All that the template prints, in order."""
+        values = self._variables.copy()
+        if chat.variables:
+            values.update({name: value for name, value in chat.variables.items() if name in self.names})
+        values["messages"], values["tools"] = chat.messages, chat.tools
+        values["add_generation_prompt"] = add_generation_prompt
+        if marks:
+            values.update(marks)
         try:
-            return "".join(compiled.root_render_func(compiled.new_context(self._variables | values, shared=True)))
+            return list(compiled.root_render_func(Context(compiled.environment, values, None, compiled.blocks)))
         except Exception as error:  # A template can fail in any way that Python can.
             detail = f"the chat template rejects it: {excerpt(str(error), 200)}"
             raise BadRecord("template-error", detail, fault=False) from None
@@ -115,6 +151,29 @@ class Template:
                     marked += [node, mark] if outermost else [mark, node, mark]
             if marked:
                 setattr(parent, field, marked)
+
+
+def cut_at_tags(marked: str) -> list[str]:
+    """The pieces of a rendering, of which the odd ones lie in generation blocks. Blocks that touch or nest are one."""
+    marked = marked.replace(CLOSE + OPEN, "")
+    before, *opened = marked.split(OPEN)
+    closed = [each.split(CLOSE) for each in opened]
+    if CLOSE not in before and all(len(pair) == 2 for pair in closed):  # None nest, as is usual.
+        return [before, *chain.from_iterable(closed)]
+    pieces: list[list[str]] = [[]]
+    depth = 0
+    for part in _TAG_MARK.split(marked):
+        if part not in (OPEN, CLOSE):
+            pieces[-1].append(part)
+            continue
+        depth += 1 if part == OPEN else -1
+        if depth < 0:
+            break
+        if depth == (part == OPEN):
+            pieces.append([])
+    if depth:
+        raise mask_unclear("the template prints only part of a generation block")
+    return ["".join(piece) for piece in pieces]
 
 
 def _printing(mark: str) -> nodes.Output:

@@ -5,9 +5,12 @@ import json
 
 import pytest
 from chat_kit import CHATML, chat_encoder, dialogue, encode, ids_of, load, read_chat, show
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from stream import SettingsError
+from stream.encoding.chat import renderer
 from stream.encoding.chat.encoder import ChatEncoder
+from stream.encoding.chat.sandbox import Sandbox
 from stream.tokenizer.template_files import find_templates, template_fingerprint
 
 
@@ -102,3 +105,39 @@ def test_variables_and_the_date(tmp_path):
 def test_the_sandbox_holds_on_every_rendering(tmp_path, expression):
     encoder = chat_encoder(tmp_path, "{{ " + expression + " if messages[0].content == 'go' }}" + CHATML)
     assert [show(encoder, dialogue("go", "a")) for _ in range(2)] == ["template-error"] * 2
+
+
+@pytest.mark.parametrize("value", [{"a": {"a": " x "}, "first": 1, "get": 2}, " a b ", ["a"], None, {}], ids=repr)
+def test_inlined_look_ups_give_what_jinjas_own_sandbox_does(value):
+    def outcome(environment, source):
+        try:
+            return environment.from_string(source).render(value=value)
+        except Exception as error:
+            return type(error), str(error)
+
+    ends = [
+        ".a",
+        "['a']",
+        ".a.a.strip()",
+        ".b",
+        ".b.c",
+        ".b is defined",
+        ".first",
+        "['get']",
+        ".get('a', 3)",
+        ".items()",
+    ]
+    ends += [".split(' ', 1)", ".strip(value.a)", ".startswith(1)", ".a.get('a').replace('x', \"'\")", ".pop('a')"]
+    sources = [f"{{{{ value{end} }}}}" for end in ends]
+    sources += ["{% for v in value %}{{ loop.index0 }}{{ loop.last }}{{ loop['first'] }}{{ loop.a }}{% endfor %}"]
+    for source in sources:
+        assert outcome(Sandbox(datetime.date.today()), source) == outcome(ImmutableSandboxedEnvironment(), source)
+
+
+def test_the_layouts_of_long_conversations_are_kept_up_to_a_bound(tmp_path, monkeypatch):
+    encoder, planned, plan = chat_encoder(tmp_path, CHATML), [], renderer.Renderer._plan
+    monkeypatch.setattr(renderer, "_MOST_PLANNED_TURNS", 500)
+    monkeypatch.setattr(renderer.Renderer, "_plan", lambda *given: planned.append(len(given[1].turns)) or plan(*given))
+    for turns in (200, 200, 100, 200, 600, 600, 200):
+        assert show(encoder, dialogue(*["q", "a"] * (turns // 2))).count("«a<|im_end|>»") == turns // 2
+    assert planned == [200, 100, 600, 200]
