@@ -85,6 +85,24 @@ def datasets_trl(file: str, model: str) -> Result:
         return {"tokens": tokens, "bins": len(packed)}
 
 
+def gigatoken_lightbinpack(file: str, model: str) -> Result:
+    """A short script of the fastest parts that there are. It holds everything in memory, and writes the ids alone."""
+    import awkward
+    import gigatoken
+    import lightbinpack
+    import numpy as np
+
+    tokenizer = gigatoken.Tokenizer.from_json(Path(model, "tokenizer.json").read_bytes())
+    rows = tokenizer.encode_files(gigatoken.JsonlFileSource([file]))
+    ends = np.cumsum(awkward.num(rows).to_numpy())
+    ids = np.insert(awkward.flatten(rows).to_numpy(), ends, tokenizer.vocab_size - 1)
+    records = np.split(ids, ends[:-1] + np.arange(1, len(ends)))
+    pieces = [record[start : start + PACK_SIZE] for record in records for start in range(0, len(record), PACK_SIZE)]
+    bins = lightbinpack.ffd([len(piece) for piece in pieces], PACK_SIZE)
+    np.concatenate([pieces[place] for places in bins for place in places]).tofile("out.bin")
+    return {"tokens": len(ids), "bins": len(bins)}
+
+
 def datatrove(file: str, model: str) -> Result:
     """It tokenizes and writes, and does not pack. Small batches keep its memory down at no cost in time."""
     from datatrove.executor import LocalPipelineExecutor
@@ -111,6 +129,23 @@ def chat_template(file: str, model: str, template: str, rows: str) -> Result:
     began = time.perf_counter()
     tokens = sum(len(tokenizer.apply_chat_template(chat, **options)["assistant_masks"]) for chat in chats)
     return {"tokens": tokens, "rows_per_second": len(chats) / (time.perf_counter() - began)}
+
+
+def datasets_chats(file: str, model: str, template: str) -> Result:
+    """The same masks for all chats, in a process for each core. It does not pack."""
+    import datasets
+    import transformers
+
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model, model_max_length=10**9)
+    options = {"chat_template": Path(template).read_text(), "return_dict": True, "return_assistant_tokens_mask": True}
+    with tempfile.TemporaryDirectory() as cache:
+        data = datasets.Dataset.from_json(file, cache_dir=cache).map(
+            lambda batch: dict(tokenizer.apply_chat_template(batch["messages"], **options)),
+            batched=True,
+            remove_columns="messages",
+            num_proc=os.cpu_count(),
+        )
+        return {"tokens": len(data.data["input_ids"].combine_chunks().values)}
 
 
 def _timed(work: Callable[[], Any]) -> tuple[float, Any]:

@@ -6,6 +6,8 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import cached_property
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from stream.storage.compression import decompressed
 from stream.storage.local import local_chunks
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT_ROWS = 45_000
 
 
 def records(file: Path) -> Iterator[dict[str, Any]]:
@@ -40,6 +43,14 @@ class Bench:
             file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
         return shlex.quote(str(self.work / f"{name}.jsonl.zst"))
 
+    @cached_property
+    def chats(self) -> str:
+        with (file := self.work / "chats.jsonl").open("w") as lines:
+            # The turns alone, so that no contender leaves out an answer for its rating.
+            turns = ({"messages": record["messages"]} for record in records(self.arguments.chats))
+            lines.writelines(json.dumps(row) + "\n" for row in islice(cycle(turns), CHAT_ROWS))
+        return shlex.quote(str(file))
+
     def model(self, name: str) -> str:
         """Fetched in another process, since a child's peak memory starts from this one's."""
         code = f"from stream.tokenizer.model_files import find_model_files; print(find_model_files({name!r}).folder)"
@@ -54,6 +65,9 @@ class Bench:
 
     def race(self, title: str, contenders: list[Contender], rounds: int | None = None) -> None:
         race(contenders, rounds or self.arguments.rounds, self.arguments.slow_rounds)
+        self.show(title, contenders)
+
+    def show(self, title: str, contenders: list[Contender]) -> None:
         rows = []
         for each in filter(lambda each: each.runs, contenders):
             result = each.runs[0].result

@@ -6,20 +6,46 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 
 @dataclass
 class Run:
     seconds: float
     cpu_seconds: float
+    # Those of the first process alone. That is the command's only if the shell was told to `exec` it.
+    own_cpu_seconds: float
     megabytes: float
     first_output: float
     result: dict[str, Any]
+
+
+class _Memory:
+    """Samples the resident bytes of a process and all below it. Pages that they share count once for each."""
+
+    def __init__(self, pid: int) -> None:
+        self._top, self._peak, self._has_ended = psutil.Process(pid), 0, threading.Event()
+        self._thread = threading.Thread(target=self._sample)
+        self._thread.start()
+
+    def _sample(self) -> None:
+        while not self._has_ended.wait(0.2):
+            with suppress(psutil.Error):
+                family = [self._top, *self._top.children(recursive=True)]
+                self._peak = max(self._peak, sum(each.memory_info().rss for each in family))
+
+    def finish(self) -> int:
+        self._has_ended.set()
+        self._thread.join()
+        return self._peak
 
 
 @dataclass
@@ -39,12 +65,15 @@ class Contender:
                 self.command, shell=True, cwd=folder, stdout=subprocess.PIPE, stderr=errors
             ) as process:
                 assert process.stdout
+                memory = _Memory(process.pid)
                 output = os.read(process.stdout.fileno(), 1 << 20)
                 first_output = time.perf_counter() - began
                 while os.read(process.stdout.fileno(), 1 << 20):
                     pass
+                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+                seconds, own = time.perf_counter() - began, sum(psutil.Process(process.pid).cpu_times()[:2])
+                summed = memory.finish()
                 _, status, usage = os.wait4(process.pid, 0)
-            seconds = time.perf_counter() - began
             if status:
                 errors.seek(0)
                 sys.exit(f"{self.name} failed:\n{errors.read().decode()[-3000:]}")
@@ -52,9 +81,9 @@ class Contender:
         result = json.loads(output) if not reports else {"tokens": sum(each["tokens_out"] for each in reports)}
         if len(reports) == 1:
             result |= reports[0]
-        # The peak of the largest single process, which Linux gives in kilobytes.
-        megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-        self.runs.append(Run(seconds, usage.ru_utime + usage.ru_stime, megabytes, first_output, result))
+        # Sampling can miss the peak of the largest single process, which Linux gives in kilobytes.
+        megabytes = max(summed, usage.ru_maxrss * 1024) / 1e6
+        self.runs.append(Run(seconds, usage.ru_utime + usage.ru_stime, own, megabytes, first_output, result))
         return self.runs[-1]
 
     def median(self, measure: str) -> float:
@@ -66,13 +95,13 @@ class Contender:
         return float(statistics.median(getattr(a, measure) / getattr(b, measure) for a, b in pairs))
 
 
-def race(contenders: list[Contender], rounds: int, slow_rounds: int) -> None:
+def race(contenders: list[Contender], rounds: int, slow_rounds: int, *, agree: bool = True) -> None:
     for round in range(rounds):
         for contender in contenders:
             if not contender.is_slow or round < slow_rounds:
                 print(f"  {contender.name}: {contender.run().seconds:.2f} s", file=sys.stderr)
     counts = {each.name: {run.result["tokens"] for run in each.runs} for each in contenders if each.runs}
-    if len(set().union(*counts.values())) > 1:
+    if agree and len(set().union(*counts.values())) > 1:
         sys.exit(f"the token counts disagree: {counts}")
 
 

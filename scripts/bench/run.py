@@ -7,11 +7,11 @@ from pathlib import Path
 
 from harness import Bench
 from measure import Contender
-from sections import chats, long_runs, placing, text, training
+from sections import chats, cores, long_runs, placing, text, training
 
 SECTIONS = {
     name: section
-    for module in (text, chats, placing, long_runs, training)
+    for module in (text, chats, cores, placing, long_runs, training)
     for name, section in vars(module).items()
     if inspect.isfunction(section) and section.__module__ == module.__name__ and not name.startswith("_")
 }
@@ -26,7 +26,7 @@ def draw(contenders: list[Contender], path: Path) -> None:
     colours = ["#1f77b4" if "streampack" in each.name else "#aaaaaa" for each in contenders]
     bars = axes.barh([each.name for each in contenders], [each.median("seconds") for each in contenders], color=colours)
     axes.bar_label(bars, fmt="%.1f s", padding=3)
-    axes.set_xlabel("Seconds for the whole process, GPT-2")
+    axes.set_xlabel("Seconds for the whole process")
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None})
@@ -35,6 +35,7 @@ def draw(contenders: list[Contender], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("file", type=Path, help="JSONL with a `text` field, compressed or not")
+    parser.add_argument("--tokenizers", nargs="*", default=["Qwen/Qwen3-8B"], help="modern ones: hub ids or folders")
     parser.add_argument("--chats", type=Path, help="records with `messages`, for the chat section")
     parser.add_argument("--lengths", nargs="*", default=[], metavar="FILE:PACK_SIZE:drop|split", help="one a line")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)

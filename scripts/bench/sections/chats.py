@@ -1,28 +1,21 @@
 """Rendering, masking and packing conversations."""
 
-import json
 import shlex
 import statistics
 from importlib.util import find_spec
-from itertools import cycle, islice
 from pathlib import Path
 
-from harness import SMOL, Bench, records
+from harness import CHAT_ROWS, SMOL, Bench
 from measure import Contender, race, table
 
-CHAT_ROWS, PEER_CHAT_ROWS = 45_000, 2_100
+PEER_CHAT_ROWS = 2_100
 
 
 def chat(bench: Bench) -> None:
     if bench.arguments.chats is None:
         return
-    file = bench.work / "chats.jsonl"
-    with file.open("w") as lines:
-        # The turns alone, so that no contender leaves out an answer for its rating.
-        turns = ({"messages": record["messages"]} for record in records(bench.arguments.chats))
-        lines.writelines(json.dumps(row) + "\n" for row in islice(cycle(turns), CHAT_ROWS))
     templates = Path(find_spec("trl").origin).with_name("chat_templates")
-    model, chats = bench.model(SMOL), shlex.quote(str(file))
+    model, chats = bench.model(SMOL), bench.chats
     rows = []
     for name in ("smollm2", "qwen3"):
         tagged, plain = (shlex.quote(str(templates / f"{name}{end}.jinja")) for end in ("_training", ""))
@@ -41,16 +34,19 @@ def chat(bench: Bench) -> None:
     header = ["Template", "transformers", "streampack, 1.x", "streampack, 0.23", "Times, 1.x", "Times, 0.23"]
     table("Chats with masks, rows a second", header, rows)
 
-    def shards(extra: str, stats: str = "stats") -> str:
+    def folder(extra: str, stats: str = "stats") -> str:
         return bench.pack(f"{flags} --out-dir out {extra}", file=chats, model=model, python=bench.old, stats=stats)
 
     one_thread = "export RAYON_NUM_THREADS=1 FASTOKENS_BPE_THREADS=1"
-    by_hand = f"{one_thread}; {shards('--shard 0/2', 'stats0')} & {shards('--shard 1/2', 'stats1')} && wait $!"
-    contenders = [Contender("one process", shards("")), Contender("two shards by hand", by_hand)]
-    contenders.append(Contender("two shards on Ray", shards("--ray --ray-shards 2")))
-    race(contenders, min(bench.arguments.rounds, 3), 0)
-    rows = [[each.name, f"{each.median('seconds'):.1f}", f"{contenders[0].over(each):.2f}"] for each in contenders]
-    table("The same chats under qwen3, in shards", ["Run", "Seconds", "Speed-up"], rows)
+    by_hand = f"{one_thread}; {folder('--shard 0/2', 'stats0')} & {folder('--shard 1/2', 'stats1')} && wait $!"
+    contenders = [Contender(f"--workers {count}", folder(f"--workers {count}")) for count in (0, 2, "auto")]
+    contenders += [
+        Contender("two shards by hand", by_hand),
+        Contender("two shards on Ray", folder("--ray --ray-shards 2")),
+        Contender("datasets.map", bench.peer(bench.old, "datasets_chats", chats, model, tagged), True),
+    ]
+    race(contenders, min(bench.arguments.rounds, 3), min(bench.arguments.slow_rounds, 1), agree=False)
+    bench.show("The same chats under qwen3, on all cores", contenders)
 
 
 def turns(bench: Bench) -> None:

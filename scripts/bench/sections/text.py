@@ -1,9 +1,33 @@
 """Packing text, beside the yardstick and the peers."""
 
 import statistics
+from pathlib import Path
 
 from harness import GPT2, SMOL, Bench, records
-from measure import Contender, table
+from measure import Contender, race, table
+
+
+def modern(bench: Bench) -> None:
+    """Each ratio is to the first row, which is the faster of the two scripts that only tokenize."""
+    for name in bench.arguments.tokenizers:
+        given = bench.corpus, (model := bench.model(name))
+        alone = [
+            Contender("tokenize only, fastokens", bench.peer(bench.new, "yardstick", *given)),
+            Contender("tokenize only, tokenizers 1.x", bench.peer(bench.new, "tokenize_only", *given)),
+        ]
+        ours = bench.pack("-o out.bin", model=model)
+        others = [
+            Contender("streampack to .bin", ours),
+            Contender("the same, the first time with this tokenizer", f"STREAMPACK_CACHE=. {ours}"),
+            Contender("the same beside tokenizers 0.23", bench.pack("-o out.bin", model=model, python=bench.old)),
+            Contender("datasets + transformers + TRL", bench.peer(bench.old, "datasets_trl", *given), True),
+        ]
+        for each in (others[0], others[2]):  # So that the probe's verdict is known.
+            Contender(each.name, each.command).run()
+        race([*alone, *others], bench.arguments.rounds, bench.arguments.slow_rounds)
+        alone.sort(key=lambda each: each.median("seconds"))
+        bench.show(Path(name).name, [*alone, *others])
+        bench.bars = bench.bars or [each for each in (*alone, others[0], others[-1]) if each.runs]
 
 
 def peers(bench: Bench) -> None:
@@ -22,13 +46,13 @@ def peers(bench: Bench) -> None:
         Contender(
             "streampack on tokenizers 0.23", bench.pack("-o out.bin --engine tokenizers", python=bench.old), True
         ),
+        Contender("gigatoken + lightbinpack", bench.peer(bench.old, "gigatoken_lightbinpack", *given)),
         usual := Contender("datasets + transformers + TRL", bench.peer(bench.old, "datasets_trl", *given), True),
         Contender("datatrove, no packing", bench.peer(bench.old, "datatrove", *given), True),
     ]
     bench.race("GPT-2, pack size 2048", contenders)
     if usual.runs:
         print(f"datasets + TRL: {usual.over(ours):.1f} times streampack, {usual.over(beside):.1f} beside 0.23.")
-    bench.bars = [each for each in contenders if each.runs and (each.is_slow or each in contenders[:2])]
 
 
 def shapes(bench: Bench) -> None:
