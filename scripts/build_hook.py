@@ -1,4 +1,4 @@
-"""Compiles the bin manager's core into the wheel with mypyc, from the same Python source.
+"""Compiles the bin manager's core into the wheel with mypyc, from the same Python source, and one file of C.
 
 The build happens in a temporary copy and editable installs skip it, so no compiled module can shadow edited source.
 Without a C compiler the wheel is plain Python.
@@ -14,11 +14,13 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 COMPILED = ["stream/packing/tree.py", "stream/packing/open_bins.py", "stream/packing/placer.py"]
+NATIVE = "stream/formats/native_ints.c"
 SETUP = f"""
 from mypyc.build import mypycify
-from setuptools import setup
+from setuptools import Extension, setup
 
 modules = mypycify(["--ignore-missing-imports", *{COMPILED}], debug_level="0", group_name="stream.packing.core")
+modules.append(Extension("stream.formats.native_ints", ["{NATIVE}"]))
 setup(name="core", packages=[], ext_modules=modules, script_args=["--quiet", "build_ext", "--inplace"])
 """
 
@@ -30,14 +32,14 @@ class CompileCore(BuildHookInterface):
         if version == "editable":
             return
         self.scratch = Path(tempfile.mkdtemp())
-        (self.scratch / "stream/packing").mkdir(parents=True)
-        for name in ("stream/__init__.py", "stream/packing/__init__.py"):
-            (self.scratch / name).touch()
-        for name in COMPILED:
+        for package in ("stream", "stream/packing", "stream/formats"):
+            (self.scratch / package).mkdir()
+            (self.scratch / package / "__init__.py").touch()
+        for name in (*COMPILED, NATIVE):
             shutil.copy(Path(self.root, name), self.scratch / name)
         built = subprocess.run([sys.executable, "-c", SETUP], cwd=self.scratch, capture_output=True, text=True)
         if built.returncode:
-            self.app.display_warning(f"Not compiling the bin manager:\n{built.stdout}{built.stderr}")
+            self.app.display_warning(f"Not compiling, so streampack will be slower:\n{built.stdout}{built.stderr}")
             return
         for module in (self.scratch / "stream").rglob("*.so"):
             build_data["force_include"][str(module)] = str(module.relative_to(self.scratch))

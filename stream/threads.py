@@ -41,6 +41,10 @@ def stopped_by(stopping: Callable[[], bool]) -> Iterator[None]:
         run_is_stopping.reset(token)
 
 
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class _Changes:
     """A condition variable for threads and coroutines alike. A coroutine that waits on it can be cancelled freely."""
 

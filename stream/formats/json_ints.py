@@ -1,5 +1,8 @@
 """Integer arrays as JSON text, without a Python object for each number."""
 
+import importlib
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +14,20 @@ from stream.model.records import IGNORED_LABEL
 
 # A number and its comma must fit in one 8-byte word, and the table should stay near the cache.
 _LARGEST_TABLED = 1 << 20
+
+
+def int_lists() -> Callable[[Any, Any], list[Any]]:
+    """A function like `IntLists.encode`. That of a compiled wheel is several times as fast."""
+    try:
+        return partial(_natively, importlib.import_module("stream.formats.native_ints"))
+    except ModuleNotFoundError:
+        return IntLists().encode
+
+
+def _natively(native: Any, values: Any, bounds: Any) -> list[Any]:
+    text, edges = np.empty(len(values) * native.MOST_BYTES, np.uint8).data, np.array(bounds, np.int64)
+    native.encode(np.ascontiguousarray(values, np.int32), edges, text)
+    return [text[start : end - 1] for start, end in pairwise(edges.tolist())]
 
 
 class IntLists:

@@ -14,9 +14,9 @@ import msgspec
 
 from stream.errors import BadRecord
 from stream.formats.index import Block, Blocks, Index, totals, words
-from stream.formats.json_ints import IntLists
+from stream.formats.json_ints import int_lists
 from stream.formats.rows import bin_of, trl_columns
-from stream.formats.zstd_frames import FRAME_BYTES, START_BYTES, FrameWriter, frames_index, text_of
+from stream.formats.zstd_frames import FRAME_BYTES, START_BYTES, FrameWriter, checksum_in, frames_index, text_of
 from stream.model.bins import Bin, Bins
 from stream.model.layout import RowLayout
 from stream.reading.framing import framed
@@ -31,7 +31,7 @@ _decode_row = msgspec.json.Decoder(dict[str, Any]).decode
 class RowEncoder:
     def __init__(self, layout: RowLayout) -> None:
         self._layout = layout
-        self._ints = IntLists()
+        self._ints = int_lists()
 
     def encode(self, bins: Bins) -> bytes:
         layout = self._layout
@@ -53,7 +53,7 @@ class RowEncoder:
             if isinstance(values, list):
                 texts = [msgspec.json.encode(values[start:end])[1:-1] for start, end in pairwise(bounds)]
             else:
-                texts = self._ints.encode(values, bounds)
+                texts = self._ints(values, bounds)
             pieces[2 * place + 1 :: width] = texts
         return b"".join(pieces)
 
@@ -145,7 +145,7 @@ class _Stretches:
     def holding(self, row: int) -> Block:
         block = int(self._firsts.searchsorted(row, "right")) - 1
         stored = self._file.read(*self._starts[block : block + 2].tolist())
-        self.index.require(block, zlib.crc32(stored))
+        self.index.require(block, checksum_in(stored) if self._is_framed else zlib.crc32(stored))
         text, rows, edges = text_of(stored) if self._is_framed else stored, range(*self._firsts[block : block + 2]), [0]
         for _ in rows:
             edges.append(text.index(b"\n", edges[-1]) + 1)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, pairwise, repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -169,7 +170,14 @@ def gather(groups: list[list[Sequence]], layout: RowLayout, *, sources: bool) ->
         lengths.astype(np.int32),
         real.astype(np.int32),
         None if masks is None else np.frombuffer(b"".join(masks), bool),
-        [source_of(each.file, each.line, each.first_token, each.kept) for each in sequences] if sources else None,
+        _sources(sequences) if sources else None,
         bounds,
         layout,
     )
+
+
+def _sources(sequences: list[Sequence]) -> list[Source]:
+    if any(map(attrgetter("kept"), sequences)):
+        return [source_of(each.file, each.line, each.first_token, each.kept) for each in sequences]
+    # The same, with no Python call for each.
+    return list(map(tuple.__new__, repeat(Source), map(attrgetter(*Source._fields), sequences)))

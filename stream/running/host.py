@@ -1,7 +1,9 @@
 """What the program that starts a run gives it, beside the options."""
 
+import ctypes
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,11 +16,17 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def tune_process() -> None:
     """For a host that has the process to itself."""
     # A run makes millions of short-lived objects, and hardly a cycle.
     gc.set_threshold(100_000)
+    # glibc would hand each batch's memory back to the system, and fault it in again for the next.
+    with suppress(OSError, AttributeError):  # Other C libraries have no such call.
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 8 << 20)
 
 
 class StopSwitch:

@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 
 from stream.errors import SettingsError
-from stream.threads import Job, forked_engines
+from stream.threads import Job, allowed_cores, forked_engines
 from stream.tokenizer.definition import Definition
 from stream.tokenizer.engines import Engine, Outline, TokenizersEngine, installed_version
 from stream.tokenizer.probe import probed_fastokens
@@ -57,8 +57,7 @@ def spare_a_core(definition: Definition) -> None:
 
     The setting holds for the whole process, so it is only for the command.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    if cores == 2 and definition.pre_tokenizers() == ["ByteLevel"]:
+    if allowed_cores() == 2 and definition.pre_tokenizers() == ["ByteLevel"]:
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
 
 

@@ -152,6 +152,12 @@ def test_frames_decompress_from_pieces_of_any_size():
         assert b"".join(decompressed(pieces, "a")) == plain
 
 
+def test_any_number_of_threads_compress_to_the_same_bytes(monkeypatch):
+    alone = Path(file("a.jsonl.zst")).read_bytes()
+    monkeypatch.setattr(zstd_frames, "allowed_cores", lambda: 64)
+    assert Path(file("a.jsonl.zst")).read_bytes() == alone
+
+
 def test_files_that_were_joined_are_read_whole():
     names = file("a.jsonl.zst"), file("b.jsonl.zst", records(seed=1))
     Path("c.jsonl.zst").write_bytes(b"".join(Path(name).read_bytes() for name in names))

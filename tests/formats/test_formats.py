@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import stream
 from stream import Bin, Bins, RowLayout
 from stream.formats import files_of, format_of, open_writer
-from stream.formats.json_ints import IntLists
+from stream.formats.json_ints import IntLists, int_lists
 
 TRL = ["a.jsonl", "a.jsonl.zst", "a.jsonl.gz", "a.jsonl.bz2", "a.jsonl.xz", "a.parquet"]
 SHIFTED = ["a.npy", "a.idx.parquet"]
@@ -196,12 +196,12 @@ _NUMBERS = st.sampled_from([-100, *_BOUNDARIES, *_TABLE_EDGES, 2**31 - 1]) | st.
 
 def check_text(encoder, rows):
     values = np.array([number for row in rows for number in row], np.int32)
-    texts = encoder.encode(values, np.cumsum([0, *map(len, rows)]))
+    texts = encoder(values, np.cumsum([0, *map(len, rows)]))
     assert [bytes(text).decode() for text in texts] == [",".join(map(str, row)) for row in rows]
 
 
-def test_integer_text_at_each_boundary_as_the_table_grows():
-    encoder = IntLists()
+@pytest.mark.parametrize("encoder", [IntLists().encode, int_lists()], ids=["numpy", "as built"])
+def test_integer_text_at_each_boundary_as_the_table_grows(encoder):
     for number in sorted([-100, *_BOUNDARIES, *_TABLE_EDGES, 2**31 - 1]):
         check_text(encoder, [[number], [-100, number, 0]])
     check_text(encoder, [range(2**20)])
@@ -209,7 +209,17 @@ def test_integer_text_at_each_boundary_as_the_table_grows():
 
 @given(st.lists(st.lists(_NUMBERS, min_size=1, max_size=5), min_size=1, max_size=3))
 def test_integer_text(rows):
-    check_text(IntLists(), rows)
+    check_text(IntLists().encode, rows)
+    check_text(int_lists(), rows)
+
+
+@pytest.mark.skipif(os.environ.get("STREAMPACK_EXPECT_BUILD") != "compiled", reason="this build may have no C")
+@pytest.mark.parametrize(("bounds", "room"), [([0, 3], 24), ([2, 1], 24), ([-1], 24), ([0, 2], 23)])
+def test_the_compiled_encoder_keeps_within_its_buffers(bounds, room):
+    from stream.formats import native_ints
+
+    with pytest.raises(ValueError, match="do not fit"):
+        native_ints.encode(np.ones(2, np.int32), np.array(bounds, np.int64), bytearray(room))
 
 
 def test_the_npy_reader_takes_what_numpy_saves_but_runs_nothing(tmp_path):

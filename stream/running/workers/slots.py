@@ -14,6 +14,8 @@ import cloudpickle
 
 # A slot keeps so much between uses, since filling fresh pages costs more than the copy itself.
 _KEPT_BYTES = 16 << 20
+# Each write gives up the GIL, so a batch of many small records should take few.
+_BUFFER_BYTES = 1 << 19
 
 
 class Slot:
@@ -32,7 +34,7 @@ class Slot:
         return Slot, (DupFd(self._descriptor),)
 
     def put(self, value: object) -> None:
-        with open(self._descriptor, "wb", closefd=False) as file:
+        with open(self._descriptor, "wb", _BUFFER_BYTES, closefd=False) as file:
             file.seek(0)
             _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
             if os.fstat(self._descriptor).st_size > _KEPT_BYTES:
