@@ -10,7 +10,8 @@ from types import ModuleType
 _FLAG = re.compile(
     r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
     r"|(?<![^\s(])(?P<flag>--[a-z][a-z-]*|-o)"
-    r"(?: (?P<value>skip|all|last|chosen|auto|fastokens|sequential|(?<=pass --ignore-fields )\w+))?(?![\w/-])"
+    r"(?: (?P<value>skip|all|last|chosen|auto|fastokens|sequential|(?<=pass --ignore-fields )\w+)"
+    r"| (?P<quoted>(?<=-field )'[^']*'))?(?![\w/-])"
 )
 _names_keywords = True
 
@@ -88,7 +89,8 @@ def keywords_in(message: str) -> str:
         if match["flag"] is None:
             return match[0]
         name = "output" if match["flag"] == "-o" else match["flag"].removeprefix("--").replace("-", "_")
-        return name if match["value"] is None else f"{name}={match['value']!r}"
+        value = match["quoted"] or (match["value"] and repr(match["value"]))
+        return f"{name}={value}" if value else name
 
     return _FLAG.sub(keyword, message)
 

@@ -15,6 +15,7 @@ from stream.settings import (
     StageName,
     Strategy,
     TrainOn,
+    TxtRecord,
     UserStage,
 )
 
@@ -23,6 +24,7 @@ class SourceOptions(TypedDict, total=False):
     """Those about records, which each source of a recipe may set for itself."""
 
     prepare: Callable[[dict[str, Any]], Any] | str | None
+    txt_record: TxtRecord | None
     shape: Shape | None
     text_field: str | None
     prompt_field: str | None

@@ -21,6 +21,7 @@ Strategy = Literal["top-off", "first-fit", "sequential"]
 FormatName = Literal["jsonl", "parquet", "megatron", "nemo", "bridge"]
 Overlong = Literal["split", "truncate", "drop", "error"]
 EngineName = Literal["auto", "tokenizers", "fastokens"]
+TxtRecord = Literal["file", "line", "paragraph"]
 OnError = Literal["fail", "skip"]
 TrainOn = Literal["assistant", "last", "all", "chosen"]
 NormalizerName = Literal["nfc", "nfd", "nfkc", "nfkd", "lowercase", "strip-accents", "strip"]
@@ -154,6 +155,9 @@ class Settings:
         "FILE.py:NAME",
         convert=_named_function,
     )
+    txt_record: TxtRecord | None = option(
+        None, "What one record of a .txt is; by default the whole file. It also makes stdin plain text."
+    )
     shape: Shape | None = option(None, "The kind of record. By default a field flag or the first record decides.")
     text_field: str | None = option(None, "Name or dotted path of the text.", "PATH")
     prompt_field: str | None = option(None, "Name or dotted path of the prompt.", "PATH")
@@ -276,6 +280,12 @@ class Settings:
     def given_shape(self) -> Shape | None:
         """The shape that the flags decide, if they do."""
         return next(iter(self._flagged_shapes()), None)
+
+    @property
+    def field_paths(self) -> list[str]:
+        """Those that the field flags name."""
+        paths = self.text_field, self.prompt_field, self.completion_field, self.messages_field
+        return [path for path in paths if path]
 
     @property
     def date(self) -> datetime.date:

@@ -129,6 +129,8 @@ def _decode_leniently(raw: bytes) -> dict[str, Any]:
         if error.msg == "Extra data" and error.doc[error.pos] == "{":
             lone_returns = error.doc[error.pos - 1] == "\r"
             cause += "; lines must end in LF or CRLF, not CR" if lone_returns else "; each record needs its own line"
+        elif error.pos == 0:
+            cause += "; a text or a table needs the suffix .txt, .csv or .tsv"
         raise BadRecord("bad-json", f"bad JSON: {cause}") from None
     except ValueError as error:  # An integer of thousands of digits.
         raise BadRecord("bad-json", f"bad JSON: {error}") from None

@@ -6,6 +6,7 @@ from stream.errors import BadRecord
 from stream.parsing import spellings
 from stream.parsing.fields import Record, keys_found
 from stream.parsing.input_ids import MASK_KEYS
+from stream.parsing.suggestions import suggestion_for
 from stream.parsing.values import first_key
 from stream.reading.packed import BOUNDARY_KEYS
 from stream.settings import Settings, Shape
@@ -31,13 +32,12 @@ def keys_to_read(settings: Settings, keys: list[str]) -> tuple[set[str], set[str
 
 
 def _main_keys(settings: Settings) -> set[str]:
-    paths = [settings.text_field, settings.prompt_field, settings.completion_field, settings.messages_field]
     signs = {key for keys in _SIGNS.values() for key in keys}
-    return _roots(paths) | signs | {"labels", *MASK_KEYS, "tools", "system", "input", "history"}
+    return _roots(settings.field_paths) | signs | {"labels", *MASK_KEYS, "tools", "system", "input", "history"}
 
 
-def _roots(paths: Iterable[str | None]) -> set[str]:
-    return {key for path in paths if path for key in (path, path.partition(".")[0])}
+def _roots(paths: Iterable[str]) -> set[str]:
+    return {key for path in paths for key in (path, path.partition(".")[0])}
 
 
 def _side_keys(settings: Settings, keys: list[str]) -> set[str]:
@@ -63,12 +63,8 @@ def unknown_shape(record: Record) -> BadRecord:
     """It depends on the record alone, and so not on whether the run's shape is known yet."""
     for first, *others in _SIGNS.values():
         if record.get(first) is not None and (absent := [key for key in others if key not in record]):
-            advice = "name yours with --prompt-field and --completion-field"
-            return BadRecord("missing-field", f"no field {absent[0]!r}; {keys_found(record)}; {advice}")
+            return BadRecord("missing-field", f"no field {absent[0]!r}; {keys_found(record)}; {suggestion_for(record)}")
     if null := [key for keys in _SIGNS.values() for key in keys if record.get(key, "") is None]:
         return BadRecord("null-field", f"field {null[0]!r} is null; {keys_found(record)}")
-    return BadRecord(
-        "missing-field",
-        f"no known field such as 'text' or 'messages'; {keys_found(record)}; "
-        "name yours with --text-field, --prompt-field and --completion-field, or --messages-field",
-    )
+    cause = f"no known field such as 'text' or 'messages'; {keys_found(record)}"
+    return BadRecord("missing-field", f"{cause}; {suggestion_for(record)}")

@@ -5,14 +5,16 @@ from contextlib import ExitStack, closing
 from typing import IO, Any
 
 from stream.errors import DataError, io_errors
-from stream.reading import parquet
-from stream.reading.framing import Frames, FrameStream, framed
+from stream.reading.framing import Cutter, Framer, Frames, FrameStream
 from stream.reading.objects import iterable_frames, numbered
+from stream.reading.plain_text import TextFramer
+from stream.reading.spreadsheets import SheetFramer
+from stream.reading.tables import ChooseColumns, TableKind, table_kind
 from stream.settings import Settings
 from stream.storage.compression import decompressed
-from stream.storage.inputs import Input
+from stream.storage.inputs import Input, plain_suffix
 from stream.storage.local import CHUNK_BYTES, IDLE, Chunks, cut, gathered, local_chunks
-from stream.storage.paths import is_url
+from stream.storage.paths import STDIN, is_url
 
 # With the size of a chunk, this bounds a batch.
 _MOST_RECORDS = 16_384
@@ -25,7 +27,7 @@ class FrameSource:
     """
 
     def __init__(
-        self, settings: Settings, columns: parquet.ChooseColumns, loop_token: Any = None, batch_bytes: int = CHUNK_BYTES
+        self, settings: Settings, columns: ChooseColumns, loop_token: Any = None, batch_bytes: int = CHUNK_BYTES
     ) -> None:
         self._columns = columns
         self.settings = settings
@@ -41,8 +43,19 @@ class FrameSource:
         """What turns the stored records of one input into those to pack. Here they are the same."""
         return lambda stream: stream
 
-    def parquet_frames(self, file: IO[bytes], name: str) -> FrameStream:
-        return numbered(parquet.parquet_rows(file, name, self._columns, self.limit, self.batch_bytes))
+    def table_frames(self, kind: TableKind, file: IO[bytes], name: str) -> FrameStream:
+        return numbered(kind.rows(file, name, self._columns, self.limit, self.batch_bytes))
+
+    def framer(self, name: str) -> Framer:
+        """Nothing in a text or a spreadsheet shows what it is, so those go by their names."""
+        settings, suffix = self.settings, plain_suffix(name)
+        is_told = settings.txt_record is not None and (suffix == ".txt" or name == STDIN)
+        other: Cutter | None = None
+        if is_told or suffix == ".txt":
+            other = TextFramer(name, self.limit, settings.txt_record or "file", settings.text_field or "text")
+        elif suffix:
+            other = SheetFramer(name, self.limit, self._columns, {*settings.field_paths, *(settings.keep or ())})
+        return Framer(name, self.limit, other, may_be_json=not is_told)
 
     def stored_frames(self, each: Input) -> FrameStream:
         if each.items is not None:
@@ -56,16 +69,16 @@ class FrameSource:
             while first == IDLE and each.size is not None:
                 yield Frames([], [])
                 first = next(chunks, None)
-            if first is not None and first.startswith(parquet.MAGIC) and each.size is not None:
+            if first is not None and (kind := table_kind(first)) and each.size is not None:
                 chunks.close()
-                yield from self.parquet_frames(stack.enter_context(open_seekable(each)), each.name)
+                yield from self.table_frames(kind, stack.enter_context(open_seekable(each)), each.name)
                 self.bytes_read += each.size
             elif first is not None:
                 plain = decompressed(self._counted([first], chunks), each.name)
                 del first
                 if self.batch_bytes < CHUNK_BYTES:  # One block of zstd can be several small batches.
                     plain = cut(plain, self.batch_bytes)
-                yield from framed(gathered(plain, self.batch_bytes), each.name, self.limit)
+                yield from self.framer(each.name).all_frames(gathered(plain, self.batch_bytes))
 
     def _counted(self, taken: list[bytes], rest: Iterator[bytes]) -> Chunks:
         while (chunk := taken.pop() if taken else next(rest, None)) is not None:

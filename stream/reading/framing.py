@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from stream.errors import BadRecord, DataError
 
@@ -16,6 +16,8 @@ MOST_BLANK_BYTES = 64 << 20
 # A list of objects, or an object that is indented over several lines.
 _DOCUMENT = re.compile(rb'\s*(\[\s*[{\]]|\{\r?\n[ \t]+")')
 _UNDECIDED = re.compile(rb"\s*(\[\s*|\{\r?(\n[ \t]*)?)?\Z")
+_FIRST_KEY = re.compile(rb'\s*(\[\s*)?\{\s*"')
+_BEFORE_A_KEY = re.compile(rb"\s*(\[\s*)?(\{\s*)?")
 _SNIFF_BYTES = 4096
 _SPACE = re.compile(r"[ \t\r\n]*")
 _WIDE_TEXT = {
@@ -37,6 +39,19 @@ FrameStream = Generator[Frames, None, None]
 
 def too_large(limit: int) -> BadRecord:
     return BadRecord("too-large", f"the record is larger than --max-record-bytes ({limit})")
+
+
+class Cutter(Protocol):
+    """Cuts a file of one layout into records."""
+
+    def feed(self, chunk: bytes) -> Iterator[Frames]: ...
+
+    def catch_up(self) -> Iterator[Frames]:
+        """The records that are held back only in case more bytes come."""
+
+    def finish(self) -> Iterator[Frames]: ...
+
+    def at_record_boundary(self) -> bool: ...
 
 
 class LineFramer:
@@ -188,14 +203,19 @@ _ARRAY_STEPS = {("[", "["): "first", ("first", "]"): "[", (",", "]"): "[", (",",
 
 
 class Framer:
-    """The records of a file, whose layout is recognised from its start."""
+    """The records of a file, whose layout is recognised from its start.
 
-    def __init__(self, name: str, limit: int) -> None:
+    Its name may call for an `other` than JSON. If it `may_be_json` all the same and begins like that, it is.
+    """
+
+    def __init__(self, name: str, limit: int, other: Cutter | None = None, *, may_be_json: bool = True) -> None:
+        self._other = other
+        self._may_be_json = may_be_json
         self._name = name
         self._limit = limit
         self._start = b""
         self._blank_bytes = 0
-        self._framer: LineFramer | DocumentFramer | None = None
+        self._framer: Cutter | None = None
 
     def frames(self, chunks: Iterator[bytes]) -> FrameStream:
         """The records that the next stretch of the file completes."""
@@ -206,18 +226,23 @@ class Framer:
             if frames is None or not chunk:
                 yield Frames([], [])  # Also a chance to stop inside an endless line.
 
+    def all_frames(self, chunks: Iterator[bytes]) -> FrameStream:
+        yield from self.frames(chunks)
+        yield from self.finish()
+
     def _feed(self, chunk: bytes) -> Iterator[Frames]:
         if self._framer is not None:
             return self._cut(self._framer, chunk)
         self._start += chunk
         head = self._start[:_SNIFF_BYTES].removeprefix(codecs.BOM_UTF8)
-        is_clear = len(head) >= 4 and (len(self._start) >= _SNIFF_BYTES or not _UNDECIDED.match(head))
+        is_open = _UNDECIDED.match(head) or (self._other and _BEFORE_A_KEY.fullmatch(head))
+        is_clear = len(head) >= 4 and (len(self._start) >= _SNIFF_BYTES or not is_open)
         return self._begin() if is_clear else iter(())
 
     def catch_up(self, *, follow: bool) -> Iterator[Frames]:
         """The records that are held back only in case more bytes come."""
         if self._framer is not None and (follow or isinstance(self._framer, DocumentFramer)):
-            yield from self._framer.catch_up()
+            yield from (frames for frames in self._framer.catch_up() if frames.records)
 
     def at_record_boundary(self) -> bool:
         """Whether the file could end here."""
@@ -234,13 +259,16 @@ class Framer:
         for encoding, pattern in _WIDE_TEXT.items():
             if pattern.match(start):
                 raise DataError(f"the text is {encoding}; convert it with: iconv -f {encoding} -t UTF-8", self._name, 1)
-        if document := _DOCUMENT.match(start[: _SNIFF_BYTES - len(codecs.BOM_UTF8)]):
+        head = start[: _SNIFF_BYTES - len(codecs.BOM_UTF8)]
+        if self._other and not (self._may_be_json and _FIRST_KEY.match(head)):
+            self._framer = self._other
+        elif document := _DOCUMENT.match(head):
             self._framer = DocumentFramer(self._name, self._limit, document[1].startswith(b"["))
         else:
             self._framer = LineFramer(self._limit)
         return self._cut(self._framer, start)
 
-    def _cut(self, framer: LineFramer | DocumentFramer, chunk: bytes) -> Iterator[Frames]:
+    def _cut(self, framer: Cutter, chunk: bytes) -> Iterator[Frames]:
         self._blank_bytes = self._blank_bytes + len(chunk) if chunk.isspace() else 0
         if self._blank_bytes > MOST_BLANK_BYTES:
             raise DataError(f"more than {MOST_BLANK_BYTES >> 20} MiB of blank space in a row", self._name)
@@ -249,6 +277,5 @@ class Framer:
 
 
 def framed(chunks: Iterator[bytes], name: str, limit: int) -> FrameStream:
-    framer = Framer(name, limit)
-    yield from framer.frames(chunks)
-    yield from framer.finish()
+    """The records of JSON or JSONL."""
+    return Framer(name, limit).all_frames(chunks)

@@ -10,7 +10,9 @@ import msgspec
 
 from stream.errors import BadRecord, SettingsError
 from stream.reading.framing import Frames, FrameStream, Raw, too_large
+from stream.storage.inputs import has_data_suffix
 from stream.storage.local import CHUNK_BYTES
+from stream.storage.paths import is_url
 from stream.threads import TICK, Channel, Job, pump_on_loop
 
 Item = TypeVar("Item")
@@ -42,7 +44,7 @@ def to_raw(record: Any, limit: int) -> Raw:
         and not isinstance(record, Mapping | str | list | tuple | int | float | None)
         and not hasattr(record, "tolist")
     ):
-        advice = "give paths as a list" if isinstance(record, os.PathLike) else "join datasets with itertools.chain"
+        advice = "paths cannot follow records" if isinstance(record, os.PathLike) else "give several datasets as a list"
         return BadRecord("wrong-type", f"a record must be a dict, not a {type(record).__name__}; {advice}")
     try:
         raw = None
@@ -68,8 +70,30 @@ def weight_of(raw: Raw) -> int:
     return 64 + (len(raw) if isinstance(raw, bytes) else 0)
 
 
+class NamedPath(bytes):
+    """An item of an iterable that names a file."""
+
+
+class _Items:
+    """Converts the items of one iterable. The first decides whether they are records or paths."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._are_paths: bool | None = None
+
+    def __call__(self, item: Any) -> Raw:
+        if self._are_paths is None:
+            is_name = isinstance(item, str) and (is_url(item) or os.path.isfile(item) or has_data_suffix(item))
+            self._are_paths = is_name or isinstance(item, os.PathLike)
+        if not self._are_paths:
+            return to_raw(item, self._limit)
+        if not isinstance(item, str | os.PathLike):
+            raise SettingsError(f"the source began with a path, and then gave a {type(item).__name__}")
+        return NamedPath(os.fsencode(item))
+
+
 def iterable_frames(items: Any, limit: int, loop_token: Any, batch_bytes: int) -> FrameStream:
-    with closing(drawn(items, lambda item: to_raw(item, limit), weight_of, loop_token, batch_bytes)) as groups:
+    with closing(drawn(items, _Items(limit), weight_of, loop_token, batch_bytes)) as groups:
         yield from numbered(groups)
 
 

@@ -13,7 +13,8 @@ from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
 from stream.reading.following import Feed
 from stream.reading.frames import FrameSource
-from stream.reading.framing import Frames
+from stream.reading.framing import Frames, FrameStream
+from stream.reading.named_files import NamedFiles
 from stream.reading.queues import queue_batches
 from stream.reading.schedule import Schedule
 from stream.reading.shards import share_of
@@ -114,17 +115,19 @@ class Reader:
     def _read(self, index: int, each: Input) -> Batches:
         schedule = self._schedule
         start, sealed = schedule.starts[index], index in schedule.sealed
+        files = NamedFiles(self._source, self._listing.refuse_protected)
         if each.name == QUEUE and callable(each.items):
             yield from queue_batches(index, start, each.items, self._source, sealed=sealed)
         elif each.is_stream and not start.line and (earlier := schedule.inputs_before(index)):
-            yield from self._append_stream(index, each, earlier)
+            with closing(self._append_stream(index, files.frames(each), earlier)) as batches:
+                yield from map(files.placed, batches)
         else:
             tracker = Tracker(index, replace(start, stamp=each.stamp), checksums=self._checksums, sealed=sealed)
             try:
-                for batch in tracker.batches(self._source.frames(each), self._look):
+                for batch in tracker.batches(files.frames(each), self._look):
                     if batch.file and batch.progress is None:
                         self.bytes_skipped = self.bytes_read
-                    yield batch
+                    yield files.placed(batch)
             except ResumeError:
                 if not (sealed and each.is_stream) or tracker.has_caught_up:
                     raise
@@ -134,10 +137,10 @@ class Reader:
                 warning = f"{start.name} begins with the same record as {twin}; what they share is packed twice"
                 log.warning("%s", printable(warning))
 
-    def _append_stream(self, index: int, each: Input, earlier: list[InputPosition]) -> Batches:
+    def _append_stream(self, index: int, stream: FrameStream, earlier: list[InputPosition]) -> Batches:
         """A stream that begins as an earlier one did is that one again, and adds nothing."""
         start = self._schedule.starts[index]
-        with closing(self._source.frames(each)) as stream:
+        with closing(stream):
             first = Frames([], [])
             for first in stream:
                 if first.records:

@@ -7,10 +7,10 @@ from itertools import islice
 from operator import length_hint
 from pathlib import PurePath
 
-from stream.errors import import_extra, io_errors
-from stream.reading import parquet
+from stream.errors import io_errors
 from stream.reading.frames import FrameSource, chunks_of, open_seekable
 from stream.reading.objects import to_raw
+from stream.reading.tables import TableKind, table_kind
 from stream.storage.compression import Decompressor
 from stream.storage.inputs import Input
 
@@ -41,17 +41,17 @@ def expansion_of(each: Input, source: FrameSource) -> float:
     decompressor, stored, plain = Decompressor(each.name), 0, 0
     with io_errors(each.name, "read it"), closing(chunks_of(each, _SAMPLE_BYTES)) as chunks:
         for chunk in filter(None, chunks):
-            if not stored and chunk.startswith(parquet.MAGIC):
-                return _parquet_bytes(each, source) / (each.size or 1)
+            if not stored and (kind := table_kind(chunk)):
+                return _table_bytes(kind, each, source) / (each.size or 1)
             stored, plain = stored + len(chunk), plain + sum(map(len, decompressor.feed(chunk)))
             if stored >= _SAMPLE_BYTES:
                 break
     return plain / stored if plain else 1
 
 
-def _parquet_bytes(each: Input, source: FrameSource) -> float:
+def _table_bytes(kind: TableKind, each: Input, source: FrameSource) -> float:
     with open_seekable(each) as file:
-        with closing(source.parquet_frames(file, each.name)) as stream:
+        with closing(source.table_frames(kind, file, each.name)) as stream:
             sample = [record for frames in islice(stream, 1) for record in frames.records]
-        rows: int = import_extra("pyarrow.parquet", "parquet").read_metadata(file).num_rows
+        rows = kind.open(file, _SAMPLE_BYTES).rows
     return rows * sum(map(length_hint, sample)) / max(len(sample), 1)

@@ -5,9 +5,9 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-from stream.reading import parquet
 from stream.reading.frames import FrameSource, capped
-from stream.reading.framing import Framer, FrameStream
+from stream.reading.framing import FrameStream
+from stream.reading.tables import TABLE_KINDS, table_kind
 from stream.storage.compression import Decompressor
 from stream.storage.local import CHUNK_BYTES, gathered
 
@@ -22,35 +22,35 @@ class Tail:
         self._name = name
         self._source = source
         self._decompressor = Decompressor(name)
-        self._framer = Framer(name, source.limit)
+        self._framer = source.framer(name)
         self._unpacked = source.unpacker()
         self._head_crc = self._tail_crc = 0
-        self._is_parquet = False
+        self._is_table = False
         self.offset = 0
 
     def is_continued_by(self, file: IO[bytes]) -> bool:
-        """Whether `file` seems only to have been appended to. A Parquet file cannot be."""
+        """Whether `file` seems only to have been appended to. A Parquet or Arrow file cannot be."""
         size = min(self.offset, _EDGE_BYTES)
         edges = [zlib.crc32(os.pread(file.fileno(), size, start)) for start in (0, self.offset - size)]
-        return edges == [self._head_crc, self._tail_crc] and not self._is_parquet
+        return edges == [self._head_crc, self._tail_crc] and not self._is_table
 
     def is_whole(self) -> bool:
         """Whether the file could end where reading has."""
-        return self._is_parquet or (self._decompressor.at_frame_boundary() and self._framer.at_record_boundary())
+        return self._is_table or (self._decompressor.at_frame_boundary() and self._framer.at_record_boundary())
 
     def frames(self, file: IO[bytes], end: int, *, is_last: bool = False) -> FrameStream:
         """The records that are complete within `end` bytes. If the stretch `is_last`, what remains must be one too."""
         return capped(self._unpacked(self._uncapped(file, end, is_last)), self._name)
 
     def _uncapped(self, file: IO[bytes], end: int, is_last: bool) -> FrameStream:
-        magic, descriptor = parquet.MAGIC, file.fileno()
-        if not self.offset and (start := os.pread(descriptor, len(magic), 0)) == magic:
-            size = os.fstat(descriptor).st_size
-            if is_last or os.pread(descriptor, len(magic), max(len(magic), size - len(magic))) == magic:
-                yield from self._source.parquet_frames(file, self._name)
+        start = b"" if self.offset else os.pread(file.fileno(), 8, 0)
+        if kind := table_kind(start):
+            size = os.fstat(file.fileno()).st_size
+            if is_last or kind.is_whole(file):
+                yield from self._source.table_frames(kind, file, self._name)
                 self._source.bytes_read += size
-                self._is_parquet, self.offset = True, size
-        elif self.offset or is_last or not magic.startswith(start):
+                self._is_table, self.offset = True, size
+        elif self.offset or is_last or not any(each.start.startswith(start) for each in TABLE_KINDS):
             yield from self._framer.frames(gathered(self._plain(file, end, is_last)))
             yield from self._framer.finish() if is_last else self._framer.catch_up(follow=True)
 

@@ -1,13 +1,15 @@
 """Warns of options that were given and have no effect on a run."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from stream.errors import worded
 from stream.model.batches import Batch
 from stream.recipes import RecipeSource
 from stream.settings import DEFAULTS, Settings, flag
+from stream.storage.inputs import ITERABLE, plain_suffix
+from stream.storage.paths import STDIN
 
 log = logging.getLogger("stream")
 
@@ -39,6 +41,11 @@ class IdleOptions:
         self._place = place
         base = Settings(tokenizer=settings.tokenizer, pack_size=settings.pack_size, after=settings.after)
         self._sources = [IdleOptions(each.settings(base), place=f"source {each.name!r}: ") for each in mix]
+
+    def see_inputs(self, names: Iterable[str]) -> None:
+        has_text = any(name in (STDIN, ITERABLE) or plain_suffix(name) == ".txt" for name in names)
+        if self._settings.txt_record and not (has_text or self._settings.follow):
+            log.warning("%s", worded("--txt-record has no effect without a .txt file or stdin"))
 
     def watch(self, batch: Batch[Any]) -> None:
         self._met |= batch.met

@@ -22,6 +22,7 @@ from stream.recipes import Recipe, RecipeSource
 from stream.running.inheriting import Inheritance
 from stream.running.peeking import frame_source, peek
 from stream.settings import Settings, Shape
+from stream.storage.data_frames import Rows
 from stream.storage.inputs import QUEUE, Input
 from stream.storage.listing import without_links
 from stream.stored.manifest import is_complete
@@ -147,6 +148,6 @@ def _listed(source: RecipeSource, settings: Settings) -> list[Input]:
         raise
     if any(each.name == QUEUE for each in listed):
         raise SettingsError(f"source {source.name!r}: a recipe cannot mix a queue")
-    if source.epochs > 1 and any(each.is_stream and not isinstance(each.items, list | tuple) for each in listed):
+    if source.epochs > 1 and any(each.is_stream and not isinstance(each.items, list | tuple | Rows) for each in listed):
         raise SettingsError(f"source {source.name!r} can be read only once, so it cannot have {source.epochs} epochs")
     return listed

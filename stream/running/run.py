@@ -88,6 +88,8 @@ class Run(Context):
         self.lookahead = lookahead
         saved = plan.saved
         self.idle_options = None if saved else IdleOptions(given, plan.source.mix if plan.mix else ())
+        if self.idle_options:
+            self.idle_options.see_inputs(each.name for each in plan.schedule.listed)
         self.reader: Reader | MixReader | None = None
         # A finished run is read again only to see that its input is the same, and must keep its list of rejects.
         is_finished = plan.schedule.is_finished

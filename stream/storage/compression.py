@@ -21,9 +21,12 @@ OWN_SKIPPABLE = b"\x5b\x2a\x4d\x18"
 PROMISE = OWN_SKIPPABLE + b"\x0c\0\0\0\xffstreampack<"
 # A zstd block gives at most 128 KiB, so this many bound what one call can produce.
 _ZSTD_BLOCKS_A_CALL = 16
+_ONLY_FILES = "which can only be read from an uncompressed file, not from a pipe"
 _OTHER_MAGIC = {
-    b"PK\x03\x04": "a zip archive; unpack it first",
-    b"PAR1": "Parquet, which can only be read from an uncompressed file, not from a pipe",
+    b"PK\x03\x04": "a zip archive; unpack it first, or if it is a spreadsheet, save it as CSV",
+    b"PAR1": f"Parquet, {_ONLY_FILES}",
+    b"ARROW1": f"Arrow, {_ONLY_FILES}",
+    b"\xff" * 4: f"Arrow, {_ONLY_FILES}",
     b"\x04\x22\x4d\x18": "lz4, which is not supported; pipe it through lz4 -dc",
 }
 

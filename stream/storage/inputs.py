@@ -57,9 +57,22 @@ def is_data(name: str, read_start: Any, *, quiet: bool = False) -> bool:
     if not _NOT_DATA_NAME.search(base) and (is_named or _DATA_START.match(read_start(name))):
         return True
     if not quiet and not base.startswith((".", "_")):
-        log.warning("%s: not a data file, so not read", printable(name))
+        is_readable = plain_suffix(name) or name.lower().endswith((".arrow", ".feather"))
+        log.warning(
+            "%s: not a data file, so not read%s", printable(name), "; name it, or use a glob" * bool(is_readable)
+        )
     return False
 
 
 def uncompressed_name(name: str) -> str:
     return _COMPRESSED.sub("", name)
+
+
+def plain_suffix(name: str) -> str | None:
+    """`.txt`, `.csv` or `.tsv`, if the name has one in any letter case and before any suffix of compression."""
+    suffix = uncompressed_name(name)[-4:].lower()
+    return suffix if suffix in (".txt", ".csv", ".tsv") else None
+
+
+def has_data_suffix(name: str) -> bool:
+    return bool(_DATA_NAME.search(name) or plain_suffix(name))

@@ -16,11 +16,14 @@ from typing import Any
 
 from stream.errors import DataError, SettingsError, io_errors, printable
 from stream.recipes import Recipe
-from stream.storage.inputs import ITERABLE, PART_NAME, QUEUE, UNDER_WAY, Input, is_data
+from stream.storage.data_frames import as_records
+from stream.storage.inputs import ITERABLE, PART_NAME, QUEUE, UNDER_WAY, Input, has_data_suffix, is_data
 from stream.storage.paths import PRIVATE_FOLDER, STDIN, is_url
+from stream.storage.saved_datasets import SavedDatasets
 
 log = logging.getLogger("stream")
 
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 
 
@@ -34,7 +37,8 @@ def patterns_of(source: Any) -> list[str] | None:
         return [os.fspath(each) for each in source]
     if isinstance(source, Mapping | bytes) or not (isinstance(source, Iterable | AsyncIterable) or is_queue(source)):
         kinds = "paths, an iterable of dicts, or a function of a cursor"
-        raise SettingsError(f"the source must be {kinds}, not {type(source).__name__}")
+        advice = "; choose one of its splits" * type(source).__name__.endswith("DatasetDict")
+        raise SettingsError(f"the source must be {kinds}, not {type(source).__name__}{advice}")
     return None
 
 
@@ -48,7 +52,7 @@ def list_inputs(source: Any, *, follow: bool = False) -> list[Input]:
         return [each for one in source.mix for each in list_inputs(one.inputs)]
     patterns = patterns_of(source)
     if patterns is None:
-        return [Input(QUEUE if is_queue(source) else ITERABLE, items=source)]
+        return [Input(QUEUE if is_queue(source) else ITERABLE, items=as_records(source))]
     inputs = []
     for pattern in patterns:
         if is_url(pattern) and follow:
@@ -56,12 +60,20 @@ def list_inputs(source: Any, *, follow: bool = False) -> list[Input]:
         with io_errors(pattern, "list it"):
             found = _expand(pattern, follow)
         if not found and not follow:
-            cause = "no data files in this folder" if os.path.isdir(pattern) else "no such file, and no match as a glob"
-            raise DataError(cause, pattern)
+            raise DataError(_why_nothing(pattern), pattern)
         if not follow:
             _warn_of_splits(found)
         inputs += found
     return inputs
+
+
+def _why_nothing(pattern: str) -> str:
+    if os.path.isdir(pattern):
+        return "no data files in this folder"
+    if _HUB_ID.fullmatch(pattern) and not (os.path.exists(os.path.dirname(pattern)) or has_data_suffix(pattern)):
+        url = f"hf://datasets/{pattern}"
+        return f"no such file; for a dataset on the hub write {url}, or for one split a glob such as '{url}/**/train*'"
+    return "no such file, and no match as a glob"
 
 
 def without_links(listed: list[Input]) -> list[Input]:
@@ -107,15 +119,19 @@ def _expand(pattern: str, follow: bool) -> list[Input]:
         return list_remote(pattern)
     # A name that exists is never a glob, whatever characters it holds.
     matches = [pattern] if os.path.lexists(pattern) else glob.glob(os.path.expanduser(pattern), recursive=True)
-    names: set[str] = set()
+    matched, walked = set[str](), set[str]()
     for match in matches:
         if not os.path.isdir(match):
             if match == pattern or _is_wanted_match(match, pattern, follow):
-                names.add(os.path.normpath(match))
+                matched.add(os.path.normpath(match))
         elif match == pattern or not _is_output(match) or (not follow and all(map(_is_output, matches))):
-            names.update(name for name in _walk(match, ()) if is_data(name, _start_of, quiet=follow))
-    inputs = []
-    for name in sorted(names):
+            walked.update(_walk(match, ()))
+    is_as_given = follow or os.path.isfile(pattern)  # In a feed, a dataset may be half written.
+    saved, inputs = SavedDatasets(matched | walked, _start_of), []
+    for name in sorted(matched | walked):
+        is_wanted = None if is_as_given else saved.holds_rows(name)
+        if not (is_wanted or (is_wanted is None and (name in matched or is_data(name, _start_of, quiet=follow)))):
+            continue
         with io_errors(name, "read it"):
             try:
                 inputs.append(_local_input(name))
@@ -168,10 +184,10 @@ def _is_output(folder: str) -> bool:
     return os.path.isdir(os.path.join(folder, PRIVATE_FOLDER))
 
 
-def _start_of(name: str) -> bytes:
+def _start_of(name: str, size: int = 256) -> bytes:
     if os.path.isfile(name):
         with io_errors(name, "read it"), suppress(FileNotFoundError), open(name, "rb") as file:
-            return file.read(256)
+            return file.read(size)
     return b""
 
 

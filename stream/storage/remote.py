@@ -5,7 +5,7 @@ import hashlib
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, cast
@@ -20,6 +20,7 @@ from stream.storage.local import CHUNK_BYTES, IDLE, Chunks
 from stream.storage.paths import PRIVATE_FOLDER
 from stream.storage.ranges import CUT_SHORT, require_within
 from stream.storage.retry import Patience, Retries, in_thread, retried
+from stream.storage.saved_datasets import SavedDatasets
 from stream.storage.web import REPLACED, UnsureRange, WebDownload, WebInput, web_input, web_range
 from stream.threads import Channel, Job
 
@@ -38,11 +39,18 @@ def list_remote(pattern: str) -> list[Input]:
             return [remote_input(pattern, Patience())]
         listing = partial(_candidates, filesystem_of(pattern), pattern)
         candidates, is_glob = retried(partial(in_thread, listing), Retries(pattern), Patience())
-        found = {
-            each.name: each
-            for each, is_matched in candidates
-            if is_matched or is_data(each.name, lambda _, each=each: _read(each, 0, 256))
-        }
+        by_name = {each.name: each for each, _ in candidates}
+
+        def start_of(name: str, size: int = 256) -> bytes:
+            with suppress(FileNotFoundError):
+                return _read(by_name.get(name) or _as_it_is(filesystem_of(name), name), 0, size)
+            return b""
+
+        saved, found = SavedDatasets(set(by_name), start_of), {}
+        for each, is_matched in candidates:
+            is_wanted = None if is_matched and not is_glob else saved.holds_rows(each.name)
+            if is_wanted or (is_wanted is None and (is_matched or is_data(each.name, start_of))):
+                found[each.name] = each
         if not found and not is_glob:
             raise OSError("no data files in this folder")
         return [found[name] for name in sorted(found)]

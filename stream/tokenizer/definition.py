@@ -8,13 +8,16 @@ from typing import Any
 import msgspec
 
 _NULL = msgspec.Raw(b"null")
-# Spelled out where fastokens' own \p{N} and \s differ from those of tokenizers.
-_DIGIT = r"\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}"
+# Spelled out where fastokens' own \p{N} and \s may differ from those of tokenizers.
+_NEW_DIGITS = r"\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}"
 _SPACE = r"\t-\r\x{85}\p{Z}"
-_ONE_SPLIT = (
-    rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+|[{_DIGIT}]| ?[^{_SPACE}\p{{L}}{_DIGIT}]+"
-    rf"|[{_SPACE}]+(?![^{_SPACE}{_DIGIT}])|[{_SPACE}]+"
-)
+
+
+def _one_split(digit: str) -> str:
+    return (
+        rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+|[{digit}]| ?[^{_SPACE}\p{{L}}{digit}]+"
+        rf"|[{_SPACE}]+(?![^{_SPACE}{digit}])|[{_SPACE}]+"
+    )
 
 
 class AddedToken(msgspec.Struct, gc=False):
@@ -78,8 +81,11 @@ class Definition:
         top = self.part("pre_tokenizer")
         return [step.get("type") for step in top.get("pretokenizers", [top])] if top else []
 
-    def for_fastokens(self) -> "Definition":
-        """The same ids in the form that fastokens runs best. It needs no post-processor, and refuses some."""
+    def for_fastokens(self, *, has_new_digits: bool) -> "Definition":
+        """The same ids in the form that fastokens runs best. It needs no post-processor, and refuses some.
+
+        `has_new_digits` says that the installed tokenizers knows those of Unicode 17.
+        """
         parts = self.parts | {"post_processor": _NULL}
         if self.pre_tokenizers() == ["Digits", "ByteLevel"]:
             digits, rest = self.part("pre_tokenizer")["pretokenizers"]
@@ -89,7 +95,8 @@ class Definition:
                 and not rest.get("add_prefix_space", True)
             ):
                 # One regex that makes the same splits as these two steps is four times faster.
-                split = {"type": "Split", "pattern": {"Regex": _ONE_SPLIT}, "behavior": "Isolated", "invert": False}
+                regex = _one_split(r"\p{N}" + _NEW_DIGITS * has_new_digits)
+                split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
                 fused = {"type": "Sequence", "pretokenizers": [split, rest | {"use_regex": False}]}
                 parts["pre_tokenizer"] = msgspec.Raw(msgspec.json.encode(fused))
         return Definition(parts, self.model)

@@ -20,6 +20,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from stream.errors import SettingsError
 from stream.storage.failures import Refused, os_errors
 from stream.storage.retry import Patience, Retries, in_thread, retried
+from stream.tokenizer.converting import conversion_for
 
 _DEFINITION = "tokenizer.json"
 # transformers does not fetch these for a tokenizer, so a cache that it filled is as whole as it ever was without them.
@@ -70,9 +71,11 @@ class _Model:
         return Path(found).parent if isinstance(found, str) else None
 
     def download(self) -> Path:
-        commit, names = self._listing(self._revision)
-        if _DEFINITION not in names:
-            raise Refused(f"this model has no {_DEFINITION}")
+        commit, listed = self._listing(self._revision)
+        if _DEFINITION not in (names := _wanted(listed)):
+            conversion = conversion_for(listed, "model")
+            advice = f"; download it into ./model, where {conversion}" if conversion else ""
+            raise Refused(f"this model has no {_DEFINITION}{advice}")
         if others := [name for name in names if name != _DEFINITION]:
             self._fetch(commit, others)
         # By the revision's name, so that the cache learns which commit that is. It may have moved on meanwhile.
@@ -87,7 +90,7 @@ class _Model:
         try:
             with os_errors():
                 if names is None:
-                    _, names = self._listing(folder.name)
+                    names = _wanted(self._listing(folder.name)[1])
                     _note(folder, names)
                 if missing := _missing(folder, names):
                     self._fetch(folder.name, missing)
@@ -106,7 +109,7 @@ class _Model:
 
     def _listing(self, revision: str) -> tuple[str, list[str]]:
         info = huggingface_hub.model_info(self._repository, revision=revision, timeout=_LISTING_SECONDS)
-        return str(info.sha), _wanted([file.rfilename for file in info.siblings or ()])
+        return str(info.sha), [file.rfilename for file in info.siblings or ()]
 
     def _fetch(self, revision: str, names: list[str]) -> Path:
         options: dict[str, Any] = {"revision": revision, "allow_patterns": names, "tqdm_class": _Silent}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stream.errors import SettingsError
+from stream.tokenizer.converting import conversion_for
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ def find_model_files(tokenizer: Any) -> ModelFiles:
 
         path = hub_folder(tokenizer)
     file = path / "tokenizer.json" if path.is_dir() else path
+    names = [] if path.is_dir() and file.exists() else os.listdir(path) if path.is_dir() else [path.name]
+    if conversion := conversion_for(names, str(file.parent)):
+        beside = file.with_name("tokenizer.json").exists() and "name the folder, which has a tokenizer.json"
+        raise SettingsError(f"--tokenizer {tokenizer}: {beside or conversion}")
     try:
         definition = file.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:

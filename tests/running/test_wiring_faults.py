@@ -168,17 +168,6 @@ def test_a_bin_manager_refuses_the_state_of_another_size(length):
     assert small.finish() == [["mine"]]
 
 
-def test_a_generator_of_paths_or_a_list_of_datasets_gets_advice(tmp_path):
-    class Dataset:
-        def __iter__(self):
-            yield {"text": "a"}
-
-    written(tmp_path, a=[{"text": "a"}])
-    for source, advice in [(tmp_path.glob("*"), "paths as a list"), ([Dataset(), Dataset()], "itertools.chain")]:
-        with pytest.raises(stream.StreamError, match=advice):
-            list(stream.pack(source, **BYTES))
-
-
 def test_shards_in_one_folder_pack_what_one_run_does_and_verify(tmp_path):
     first, later = OPENINGS["text, then pairs with text"]
     inputs, out = written(tmp_path, a=[first], b=[later]), tmp_path / "out"

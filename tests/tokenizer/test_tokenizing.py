@@ -67,8 +67,6 @@ def test_the_fast_engine_is_chosen_for_gpt2_and_is_exact(texts):
 def test_fusing_the_digit_split_changes_no_id(texts):
     pytest.importorskip("fastokens")
     tokenizer = loaded("HuggingFaceTB/SmolLM2-135M-Instruct", "fastokens")
-    if COMPILES:  # The two lines have different Unicode tables.
-        texts = [text.replace("\U00011de0", "") for text in texts]
     assert list(map(bytes, tokenizer.encode(texts, False))) == tokenizer.reference.encode(texts, False)
 
 

@@ -1,0 +1,60 @@
+"""What to try for a record of no known shape, worked out from its own keys and values."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from stream.parsing.fields import Record
+from stream.parsing.spellings import CONTENT_KEYS, PAIR_KEYS, ROLE_KEYS
+
+_PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "source", "src")
+_ANSWERS = ("completion", "answer", "response", "solution", "output", "target", "tgt")
+_DEEPEST = 3
+_GENERAL = "name yours with --text-field, --prompt-field and --completion-field, or --messages-field"
+
+
+def suggestion_for(record: Record) -> str:
+    fields = dict(_fields(record, "", _DEEPEST))
+    if turns := next((path for path, value in fields.items() if _is_conversation(value)), None):
+        return f"try --messages-field {turns!r}"
+    if query := _unwrapping(record):
+        return f"if it is a list of records, pipe the file through: jq -c {shlex.quote(query)}"
+    texts = {path: value for path, value in fields.items() if isinstance(value, str)}
+    by_name = {path.rpartition(".")[2].lower(): path for path in reversed(texts)}
+    prompt, answer = (
+        next((by_name[name] for name in names if name in by_name), None) for names in (_PROMPTS, _ANSWERS)
+    )
+    if prompt and answer:
+        return f"try --prompt-field {prompt!r} --completion-field {answer!r}"
+    if longest := by_name.get("text") or max(texts, key=lambda path: len(texts[path]), default=None):
+        return f"try --text-field {longest!r}, or name a pair with --prompt-field and --completion-field"
+    return _GENERAL
+
+
+def _fields(record: Record, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """Each value that a dotted path can name."""
+    for key, value in record.items():
+        if len(key) <= 60 and not (prefix and "." in key):
+            yield prefix + key, value
+            if isinstance(value, dict) and depth and "." not in key:
+                yield from _fields(value, f"{prefix}{key}.", depth - 1)
+
+
+def _is_conversation(value: Any) -> bool:
+    keys = value[0].keys() if isinstance(value, list) and value and isinstance(value[0], dict) else set()
+    return bool(keys & set(ROLE_KEYS) and keys & set(CONTENT_KEYS)) or any(pair <= keys for pair in PAIR_KEYS)
+
+
+def _unwrapping(record: Record) -> str | None:
+    """A query of `jq` for the records within, where those are most of it."""
+    values = list(record.values())
+    if len(values) > 1 and all(isinstance(each, dict) and each.keys() == values[0].keys() for each in values):
+        return ".[]"
+    sizes = {key: len(str(value)) for key, value in record.items()}
+    key = max(sizes, key=sizes.__getitem__, default=None)
+    if key is None or len(key) > 60 or not (isinstance(items := record[key], list) and items):
+        return None
+    path = f".{key}[]" if re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII) else f".[{json.dumps(key)}][]"
+    return path if isinstance(items[0], dict) else f"{{text: {path}}}" if isinstance(items[0], str) else None

@@ -1,0 +1,172 @@
+"""CSV and TSV as records, as spreadsheets save them. The header decides the delimiter."""
+
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from stream.errors import BadRecord, DataError, excerpt
+from stream.reading.framing import Frames, Raw, too_large
+from stream.reading.plain_text import Lines, raw_of
+from stream.reading.tables import ChooseColumns
+
+_DELIMITERS = "\t;,"
+# For a table of one column. A spreadsheet quotes only its own delimiter, and there nothing shows which that is.
+_NO_DELIMITER = "\ud800"
+# The header is looked for among so many first lines.
+_HEAD_LINES = 30
+# A line above the header is a title only if it has no more cells than this, as "Exported,2026-01-01" has.
+_TITLE_CELLS = 2
+_EXCEL_HINT = re.compile(r'"?sep=."?[,;\t]*\n', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Header:
+    """`start` lines come before it."""
+
+    start: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip().casefold() for cell in self.cells]
+
+    @property
+    def is_spaced(self) -> bool:
+        """Someone typed a space after each delimiter."""
+        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
+
+
+class SheetFramer:
+    """A record is numbered by its first line. Its keys are in lower case, or as the fields that are `named` have it."""
+
+    def __init__(self, name: str, limit: int, choose: ChooseColumns, named: set[str]) -> None:
+        self._name, self._limit, self._choose = name, limit, choose
+        self._spellings = {key.casefold(): key for key in named | choose([])[0]}
+        self._lines = Lines(name, limit)
+        # The lines that are not yet rows, and the number of the first.
+        self._held: list[str] = []
+        self._first = 1
+        self._header: _Header | None = None
+        self._keys: list[str] = []
+        self._main: set[str] = set()
+        csv.field_size_limit(max(csv.field_size_limit(), limit))
+
+    def feed(self, chunk: bytes) -> Iterator[Frames]:
+        self._held += self._lines.feed(chunk)
+        return self._frames(final=False) if self._header or len(self._held) >= _HEAD_LINES else iter(())
+
+    def catch_up(self) -> Iterator[Frames]:
+        """A lone line may be a title, with the header yet to come."""
+        return self._frames(final=False) if self._header or sum(map(_has_ink, self._held)) > 1 else iter(())
+
+    def finish(self) -> Iterator[Frames]:
+        self._held += self._lines.feed(b"", final=True)
+        return self._frames(final=True)
+
+    def at_record_boundary(self) -> bool:
+        return not (self._held or self._lines.unfinished)
+
+    def _frames(self, *, final: bool) -> Iterator[Frames]:
+        frames = Frames([], [])
+        if self._header is None:
+            if not any(map(_has_ink, self._held)):
+                self._drop(len(self._held))
+                return
+            self._drop(next(place for place, line in enumerate(self._held) if _has_ink(line)))
+            self._header = self._find_header(self._held[:_HEAD_LINES])
+            for place, line in enumerate(self._held[: self._header.start]):
+                if _has_ink(line):
+                    frames.numbers.append(self._first + place)
+                    frames.records.append(BadRecord("title", f"{excerpt(line[:-1])} is above the header", fault=False))
+            self._drop(self._header.start)
+        reader = csv.reader(
+            self._held, delimiter=self._header.delimiter, skipinitialspace=self._header.is_spaced, strict=True
+        )
+        taken, cause = 0, ""
+        try:
+            for cells in reader:
+                if (raw := self._record(cells)) is not None:
+                    frames.numbers.append(self._first + taken)
+                    frames.records.append(raw)
+                taken = reader.line_num
+        except csv.Error as error:
+            if "end of data" not in str(error):
+                cause = 'a quoted cell goes on after its closing quote, or is too large; write a quote within it as ""'
+            elif final:
+                cause = "a quoted cell is never closed, so the file is truncated or has a stray quote"
+            elif sum(map(len, self._held[taken:])) > self._limit:
+                cause = f"{too_large(self._limit).detail}, or has a stray quote"
+        self._drop(taken)
+        yield frames
+        if cause:
+            raise DataError(f"{cause}; a table cannot be read past this", self._name, self._first)
+
+    def _drop(self, count: int) -> None:
+        del self._held[:count]
+        self._first += count
+
+    def _find_header(self, head: list[str]) -> _Header:
+        """The first row with a known column, if only titles are above it. Otherwise the first row."""
+        found = [each for delimiter in _DELIMITERS for each in _possible_headers(head, delimiter)]
+        known = [each for each in found if not self._spellings.keys().isdisjoint(each.names)]
+        header = min(known or found, key=lambda each: (each.start, -_filled(each.cells), -len(each.cells)))
+        if not known and _filled(header.cells) == 1:
+            second = next(filter(_has_ink, head[header.start + 1 :]), "")
+            if any(_filled(next(csv.reader([second], delimiter=each), [])) > 1 for each in _DELIMITERS):
+                cause = f"{excerpt(head[header.start].strip())} is no header of a known column"
+                advice = "if it is a title, remove it, or name the column below it with --text-field or its kin"
+                raise DataError(f"{cause}; {advice}", self._name, self._first + header.start)
+        return header if len(header.cells) > 1 else _Header(header.start, _NO_DELIMITER, header.cells)
+
+    def _record(self, cells: list[str]) -> Raw | None:
+        if not _filled(cells):
+            return None
+        if not self._keys:
+            self._take_header(cells)
+            return None
+        keys = self._keys
+        if cells[0].lstrip("\ufeff").strip().casefold() == keys[0].casefold() and self._keys_of(cells) == keys:
+            return BadRecord("title", "the header comes again", fault=False)
+        if len(cells) < len(keys) or _filled(cells[len(keys) :]):
+            advice = "a cell that holds a delimiter or a line break must stand in quotes"
+            return BadRecord("bad-row", f"it has {len(cells)} cells, and the header {len(keys)}; {advice}")
+        # An empty cell is how a table leaves a field out, but an empty text is still a text.
+        pairs = zip(keys, cells, strict=False)
+        return raw_of({key: cell for key, cell in pairs if key and (cell or key in self._main)}, self._limit)
+
+    def _keys_of(self, cells: list[str]) -> list[str]:
+        names = [cell.lstrip("\ufeff").strip().casefold() for cell in cells]
+        while names and not names[-1]:
+            names.pop()
+        return [self._spellings.get(name, name) for name in names]
+
+    def _take_header(self, cells: list[str]) -> None:
+        self._keys = keys = self._keys_of(cells)
+        self._main, side = self._choose(keys)
+        if twice := sorted(key for key in self._main | side if key and keys.count(key) > 1):
+            raise DataError(f"two columns are named {twice[0]!r}; rename one", self._name, self._first)
+
+
+def _possible_headers(head: list[str], delimiter: str) -> Iterator[_Header]:
+    """The first row, and each later one that has more cells than the titles above it, or as they do just one."""
+    start = skipped = 1 if _EXCEL_HINT.fullmatch(head[0]) and any(map(_has_ink, head[1:])) else 0
+    reader, widest = csv.reader(islice(head, skipped, None), delimiter=delimiter), 0
+    with suppress(csv.Error):  # The rows are read again, and then this is reported.
+        for cells in reader:
+            if not widest or _filled(cells) > widest or _filled(cells) == widest == 1:
+                yield from [_Header(start, delimiter, cells)] if cells else []
+            if (widest := max(widest, _filled(cells))) > _TITLE_CELLS:
+                return
+            start = skipped + reader.line_num
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell and not cell.isspace())
+
+
+def _has_ink(line: str) -> bool:
+    return bool(line.strip(f' "\n{_DELIMITERS}'))

@@ -1,0 +1,62 @@
+"""A refusal's suggestion is followed here, and works."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+from public_kit import TEMPLATE, assistant, user
+from support import run
+
+PACK = ["pack", "--tokenizer", "bytes", "--pack-size", 999]
+
+
+@pytest.mark.parametrize(
+    ("record", "flags"),
+    [
+        ({"id": "1", "content": "the longest words"}, "--text-field 'content'"),
+        ({"doc": {"title": "a long title", "text": "a"}}, "--text-field 'doc.text'"),
+        ({"Question": "q", "Answer": "a"}, "--prompt-field 'Question' --completion-field 'Answer'"),
+        ({"prompt": "q", "response": "a"}, "--prompt-field 'prompt' --completion-field 'response'"),
+        ({"data": {"dialogue": [user("q"), assistant("a")]}}, "--messages-field 'data.dialogue'"),
+    ],
+)
+def test_an_unknown_schema(file, record, flags):
+    path = file(json.dumps(record).encode())
+    assert f"try {flags}" in run(*PACK, path).stderr.decode()
+    assert run(*PACK, path, "--chat-template", file(TEMPLATE.encode(), "t"), *shlex.split(flags)).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("document", "query"),
+    [
+        ({"version": "1.0", "data": [{"text": "a"}, {"text": "b"}]}, ".data[]"),
+        ({"my rows": ["a", "b"]}, '{text: .["my rows"][]}'),
+        ({"1": {"text": "a"}, "2": {"text": "b"}}, ".[]"),
+    ],
+)
+def test_records_under_one_key(file, document, query):
+    path = file(json.dumps(document, indent=2).encode())
+    command = shlex.split(re.search(r"jq -c '.*'", run(*PACK, path).stderr.decode())[0])
+    assert command[2] == query
+    if shutil.which("jq"):
+        unwrapped = subprocess.check_output([*command, path])
+        assert json.loads(run(*PACK, input=unwrapped).stdout)["input_ids"] == [97, 256, 98, 256]
+
+
+def test_the_id_of_a_dataset_on_the_hub(tmp_path):
+    assert b"write hf://datasets/openai/gsm8k," in run(*PACK, "openai/gsm8k", cwd=tmp_path).stderr
+    (tmp_path / "data").mkdir()
+    for mistyped in ("data/tarin", "dtaa/train.jsonl"):
+        assert b"hf://" not in run(*PACK, mistyped, cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize(("name", "way"), [("tokenizer.model", b"AutoTokenizer"), ("tekken.json", b"convert_tekken")])
+def test_a_tokenizer_of_another_format(file, saved, name, way):
+    path = file(b"{}", name)
+    for given in (path, path.parent):
+        assert way in run(*PACK, "--tokenizer", given).stderr
+    saved()
+    assert b"name the folder" in run(*PACK, "--tokenizer", path).stderr

@@ -1,0 +1,190 @@
+"""Plain text, CSV and TSV, as people save them."""
+
+import codecs
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from public_kit import TEMPLATE
+from support import jsonl, rows, run, sequences, texts_of
+
+import stream
+from stream.running.peeking import frame_source
+
+TEXTS = ["plain", 'a, "b"; c\td', "two\nlines", " é 日本 ", "=1+1", "007"]
+BYTES = {"tokenizer": "bytes", "pack_size": 256, "strategy": "sequential"}
+
+
+def sheet(table, delimiter=",", **options):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, **{"lineterminator": "\n"} | options).writerows(table)
+    return text.getvalue().encode()
+
+
+TABLE = [["id", "text", "note"], *([number, text, ""] for number, text in enumerate(TEXTS))]
+SAVED = {
+    "a.csv": sheet(TABLE),
+    "semicolons.csv": sheet(TABLE, ";"),
+    "tabs.csv": sheet(TABLE, "\t"),
+    "a.tsv": sheet(TABLE, "\t"),
+    "WINDOWS.CSV": codecs.BOM_UTF8 + sheet(TABLE).replace(b"\n", b"\r\n"),
+    "old-mac.csv": sheet(TABLE).replace(b"\n", b"\r"),
+    "quoted.csv": sheet(TABLE, quoting=csv.QUOTE_ALL).rstrip(),
+    "capitals.csv": sheet([["ID", " Text ", "Note"], *TABLE[1:]]),
+    "empty-rows.csv": sheet([[], ["", "", ""], *TABLE[:3], [], ["", "", ""], *TABLE[3:], ["", "", ""]]),
+    "empty-columns.csv": sheet([["", *row, "", ""] for row in TABLE]),
+    "hint.csv": b"sep=;\n" + sheet(TABLE, ";"),
+    "title.csv": sheet([["Our texts, 2026", "", ""], ["Exported", "today"], [], *TABLE], ";"),
+    "one-column.csv": sheet([row[1:2] for row in TABLE]),
+    "one-column-semicolons.csv": sheet([["A title"], *(row[1:2] for row in TABLE)], ";"),
+    "joined.csv": sheet(TABLE[:3]) + codecs.BOM_UTF8 + sheet(TABLE[:1] + TABLE[3:]),
+    "a.csv.gz": gzip.compress(sheet(TABLE)),
+    "latin-1-elsewhere.csv": sheet(TABLE).replace(b",\n", b",\xe9\n"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_table_as_it_is_saved(file, name):
+    assert texts_of(file(SAVED[name], name)) == TEXTS
+
+
+def test_titles_are_counted_and_records_have_their_own_lines(file):
+    packing = stream.pack(file(SAVED["title.csv"], "a.csv"), keep="ID", **BYTES)
+    [packed] = packing
+    assert [(each.line, each.kept["ID"]) for each in packed.sources[2:4]] == [(7, "2"), (9, "3")]
+    assert packing.stats.records_dropped == {"title": 2}
+
+
+def test_a_cell_that_spells_a_known_column_does_not_make_its_row_the_header(file):
+    path = file(b"id,type,body\n1,text,hello\n2,text,there\n", "a.csv")
+    with pytest.raises(stream.DataError, match=r"line 2: .*text_field='body'"):
+        texts_of(path)
+    assert texts_of(path, text_field="Body") == texts_of(path, prepare=lambda row: {"text": row["body"]})
+    assert texts_of(path, text_field="body") == ["hello", "there"]
+
+
+def test_a_fine_tuning_table_packs_as_its_records_do(file):
+    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    pairs = [{"prompt": "q", "completion": "a"}, {"prompt": "r", "completion": "b", "label": False}]
+    table = [["Prompt", "Completion", "Label", "System", "Tools"], ["q", "a", "", "", ""], ["r", "b", "FALSE", "", ""]]
+    options = BYTES | {"chat_template": file(TEMPLATE.encode(), "t.jinja")}
+    for saved, records in ((table, pairs), ([["messages"], [json.dumps(turns)]], [{"messages": turns}])):
+        assert rows(stream.pack(file(sheet(saved), "a.csv"), **options)) == rows(stream.pack(records, **options))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"id,text\n1,a,b\n", "line 2: it has 3 cells, and the header 2"),
+        (b"id,text,n\n1,half\nrest,5\n", "line 2: it has 2 cells, and the header 3"),
+        (b'id,text\n1,ok\n2,"never\nclosed\n', "line 3: a quoted cell is never closed"),
+        (b'id,text\n1,"Hi" he said\n', "line 2: a quoted cell goes on"),
+        (b"Text,text\na,b\n", "two columns are named 'text'"),
+        (b"Our questions\nq,a\n1,2\n", "line 1: 'Our questions' is no header.* title"),
+        (b"text\ncaf\xe9\n", "line 2: bad UTF-8.*save the file as UTF-8"),
+        ("text\na\n".encode("utf-16"), "UTF-16"),
+        (b"PK\x03\x04....", "save it as CSV"),
+        (b"text\n" + b"x" * 2000, "longer than max_record_bytes"),
+        (b'text\n"' + b"x\n" * 2000, "too large|stray quote"),
+    ],
+)
+def test_a_table_that_cannot_be_read_is_refused_by_its_cause(file, content, cause):
+    with pytest.raises(stream.DataError, match=cause):
+        texts_of(file(content, "a.csv"), max_record_bytes=1000)
+
+
+def test_a_cell_may_be_larger_than_the_csv_modules_own_limit(file):
+    assert texts_of(file(sheet([["text", "id"], ["a\n" * 200_000, 1]]), "a.csv")) == ["a\n" * 200_000]
+
+
+PROSE = "\nOne line\n  and {another}\n \n\nSecond\u2028é\n"
+UNITS = {
+    None: ["One line\n  and {another}\n \n\nSecond\u2028é"],
+    "line": ["One line", "  and {another}", "Second\u2028é"],
+    "paragraph": ["One line\n  and {another}", "Second\u2028é"],
+}
+
+
+@pytest.mark.parametrize("unit", UNITS)
+def test_a_text_file_as_it_is_saved(file, unit):
+    plain = PROSE.encode()
+    windows = codecs.BOM_UTF8 + plain.replace(b"\n", b"\r\n")
+    for name, content in {
+        "a.txt": plain,
+        "B.TXT": windows,
+        "c.txt": plain.strip(),
+        "d.txt.gz": gzip.compress(plain),
+    }.items():
+        assert texts_of(file(content, name), txt_record=unit) == UNITS[unit]
+    assert texts_of(file(b" \n", "empty.txt"), txt_record=unit) == []
+
+
+def test_the_flag_makes_stdin_text_and_leaves_other_files_alone(file, caplog):
+    done = run("pack", "--tokenizer", "bytes", "--pack-size", 99, "--txt-record", "line", input=b"a\nb\n")
+    assert json.loads(done.stdout)["input_ids"] == [97, 256, 98, 256]
+    records = file(jsonl([{"text": "a"}]), "a.jsonl")
+    assert texts_of([records, file(b"b\nc", "b.txt")], txt_record="line") == ["a", "b", "c"]
+    assert not caplog.text
+    assert texts_of(records, txt_record="line") == ["a"] and "txt_record has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv"])
+def test_json_is_json_under_any_name(file, name):
+    assert texts_of(file(jsonl([{"text": "a"}, {"text": "b"}]), name)) == ["a", "b"]
+
+
+def test_a_text_that_is_too_large_or_has_another_suffix_gets_advice(file):
+    with pytest.raises(stream.DataError, match="txt_record paragraph or line"):
+        texts_of(file(b"words\n" * 99, "a.txt"), max_record_bytes=100)
+    with pytest.raises(stream.DataError, match=r"suffix \.txt"):
+        texts_of(file(b"words\n", "a.md"))
+
+
+def test_a_folder_leaves_them_out_and_a_glob_does_not(file, tmp_path, caplog):
+    file(b"a", "a.txt"), file(b"text\nb", "b.csv"), file(jsonl([{"text": "c"}]), "c.jsonl")
+    assert texts_of(tmp_path) == ["c"] and caplog.text.count("name it, or use a glob") == 2
+    assert texts_of(f"{tmp_path}/*") == ["a", "b", "c"]
+
+
+@given(st.sampled_from([*list(SAVED)[:-2], "a.txt"]), st.integers(1, 40))
+def test_where_the_chunks_are_cut_never_matters(name, size):
+    content = SAVED.get(name, PROSE.replace("\n", "\r\n").encode()) * 5
+
+    def records(step):
+        framer = frame_source(stream.Settings(txt_record="paragraph")).framer(name)
+        frames = framer.all_frames(content[start : start + step] for start in range(0, len(content), step))
+        found = []
+        try:
+            for each in frames:
+                found += [(line, getattr(raw, "detail", raw)) for line, raw in zip(*each[:2], strict=True)]
+        except stream.DataError as error:
+            found.append(str(error))
+        return found
+
+    assert records(size) == records(len(content))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "rest"), [("a.csv", 'id,text\n1,a\n2,"b\n', 'c"\n'), ("a.txt", "a\n\nb\n", "c\n\n")]
+)
+def test_a_followed_file_waits_for_the_end_of_a_record_and_resumes(tmp_path, name, start, rest):
+    (path := tmp_path / name).write_text(start)
+    options = BYTES | {"follow": True, "max_wait": 0, "txt_record": "paragraph"}
+    with stream.pack(path, **options) as first:
+        assert sequences([next(first)]) == [[97, 256]]
+        state = first.state_dict()
+        with Path(path).open("a") as growing:
+            growing.write(rest)
+        assert sequences([next(first)]) == [[98, 10, 99, 256]]
+    with stream.pack(path, **options) as second:
+        second.load_state_dict(state)
+        assert sequences([next(second)]) == [[98, 10, 99, 256]]
+
+
+def test_a_whole_text_file_cannot_be_followed(file):
+    with pytest.raises(stream.DataError, match="cannot tell when a text file is whole"):
+        texts_of(file(b"words\n", "a.txt"), follow=True)
