@@ -13,6 +13,7 @@ from stream.reading.objects import to_raw
 
 PARQUET_MAGIC = b"PAR1"
 _ARROW_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
+_STREAM_END = _CONTINUATION + bytes(4)
 # A dictionary-encoded row can be far larger than the file says, so few are decoded at once.
 _MOST_ROWS = 128
 
@@ -59,8 +60,18 @@ def _open_arrow_stream(file: IO[bytes], batch_bytes: int) -> _Opened:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     reader = import_extra("pyarrow.ipc", "parquet").open_stream(file)
-    first = list(islice(reader, 1))
-    return _Opened(reader.schema, partial(_sliced, chain(first, reader)), sum(map(len, first)) * size / file.tell())
+
+    def to_the_end() -> Iterator[Any]:
+        """Arrow stops quietly where a stream is cut between two batches, or where a second one is joined to it."""
+        end = file.tell()
+        for batch in reader:
+            end = file.tell()
+            yield batch
+        if end + len(_STREAM_END) != size:
+            raise OSError("its batches do not end where it does")
+
+    first = list(islice(batches := to_the_end(), 1))
+    return _Opened(reader.schema, partial(_sliced, chain(first, batches)), sum(map(len, first)) * size / file.tell())
 
 
 def _sliced(batches: Iterator[Any], columns: list[str]) -> Iterator[Any]:
@@ -88,8 +99,6 @@ class TableKind(NamedTuple):
     ) -> Iterator[list[Raw]]:
         arrow = import_extra("pyarrow", "parquet")
         try:
-            if not self.is_whole(file):  # Arrow would take a stream that stops between two batches for whole.
-                raise OSError("its end is missing")
             table = self.open(file, batch_bytes)
             encoder = _RowEncoder(table.schema, choose, limit)
             records: list[Raw] = []
@@ -110,7 +119,7 @@ class TableKind(NamedTuple):
 TABLE_KINDS = (
     TableKind("Parquet", PARQUET_MAGIC, PARQUET_MAGIC, _open_parquet),
     TableKind("Arrow", _ARROW_MAGIC, _ARROW_MAGIC, _open_arrow_file),
-    TableKind("Arrow", _CONTINUATION, _CONTINUATION + bytes(4), _open_arrow_stream),
+    TableKind("Arrow", _CONTINUATION, _STREAM_END, _open_arrow_stream),
 )
 
 

@@ -63,6 +63,13 @@ def test_a_saved_dataset_gives_only_the_files_that_its_state_lists(caplog):
         texts_of("saved")
 
 
+def test_arrow_streams_that_were_joined_are_refused():
+    as_stream("a.arrow")
+    Path("a.arrow").write_bytes(Path("a.arrow").read_bytes() * 2)
+    with pytest.raises(stream.DataError, match="do not end where it does"):
+        texts_of("a.arrow")
+
+
 def test_another_state_json_is_data_and_a_stray_arrow_file_is_not(caplog):
     Path("state.json").write_bytes(jsonl([{"text": "a"}]))
     as_stream("a.arrow")
