@@ -1,6 +1,5 @@
 """A view of bins as a `datasets.Dataset`, the only kind of dataset that TRL takes."""
 
-import importlib
 import uuid
 from functools import partial
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stream.dataset.indexed import BinDataset
+from stream.errors import import_extra
 
 
 def as_dataset(data: BinDataset) -> Any:
@@ -15,7 +15,7 @@ def as_dataset(data: BinDataset) -> Any:
 
     It holds only the bins' numbers, so its rows can be selected and shuffled, but not mapped or saved.
     """
-    datasets, pyarrow = importlib.import_module("datasets"), importlib.import_module("pyarrow")
+    datasets, pyarrow = import_extra("datasets", "datasets"), import_extra("pyarrow", "datasets")
     # Trainers drop any column that a model does not take, so the numbers go by a name that every model does.
     numbers = pyarrow.table({"input_ids": np.arange(len(data))})
     # Without a fingerprint, `datasets` would hash the whole table.

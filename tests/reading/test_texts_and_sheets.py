@@ -169,7 +169,7 @@ def test_where_the_chunks_are_cut_never_matters(name, size):
 
 
 @pytest.mark.parametrize(
-    ("name", "start", "rest"), [("a.csv", 'id,text\n1,a\n2,"b\n', 'c"\n'), ("a.txt", "a\n\nb\n", "c\n\n")]
+    ("name", "start", "rest"), [("a.csv", 'id,text\n1,a\n2,"b\n', 'c"\n'), ("a.txt", "a\n\n\nb\n", "c\n\n")]
 )
 def test_a_followed_file_waits_for_the_end_of_a_record_and_resumes(tmp_path, name, start, rest):
     (path := tmp_path / name).write_text(start)
