@@ -19,6 +19,11 @@ from stream.settings import PathLike
 _PATH_KEYS = ("chat_template", "prepare", "rejects", "output", "out_dir", "stats")
 # YAML would take a source or folder named no, 2024 or 1.10 for something other than text.
 _TEXT_KEYS = ("name", "inputs", "out_dir")
+_YAML_SLIPS = {
+    rb"(?m)^ *\t": "indent with spaces, not tabs",
+    rb"\xc2\xa0": "there is a no-break space, which is no space to YAML",
+    rb"```": "remove the ``` of Markdown",
+}
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -71,7 +76,7 @@ def read_recipe(path: PathLike) -> tuple[Recipe, CommandOptions]:
     path = os.path.expanduser(path)
     folder = os.path.dirname(path)
     try:
-        plain = _with_paths(_decoded(Path(path).read_bytes()), folder)
+        plain = _with_paths(_decoded(text := Path(path).read_bytes()), folder)
         # Not strict, so that a weight may stand in quotes.
         checked = msgspec.convert(plain, _File, strict=False)
         mix = [
@@ -88,11 +93,19 @@ def read_recipe(path: PathLike) -> tuple[Recipe, CommandOptions]:
     except OSError as error:
         raise SettingsError(f"cannot read the recipe: {error.strerror}", f"{path}: ") from None
     except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        advice = "; a value that starts with * needs quotes" * ("alias" in f"{error.context} {error.problem}")
-        raise SettingsError(f"bad YAML: {error.problem}{advice}", f"{path}: {line}") from None
+        raise _bad_yaml(error, path, text) from None
     except (yaml.YAMLError, msgspec.DecodeError, SettingsError, ValueError, RecursionError) as error:
         raise SettingsError(keywords_in(" ".join(str(error).split())), f"{path}: ") from None
+
+
+def _bad_yaml(error: Any, path: str, text: bytes) -> SettingsError:
+    """YAML's own messages do not name the characters that cannot be seen. It notices some only a line later."""
+    number = error.problem_mark.line if error.problem_mark else None
+    near = b"\n".join(text.splitlines()[max(0, number - 1) : number + 1]) if number is not None else b""
+    advice = [each for pattern, each in _YAML_SLIPS.items() if re.search(pattern, near)]
+    advice += ["a value that starts with * needs quotes"] * ("alias" in f"{error.context} {error.problem}")
+    line = "" if number is None else f"line {number + 1}: "
+    return SettingsError("; ".join([f"bad YAML: {error.problem}", *advice]), f"{path}: {line}")
 
 
 def _decoded(text: bytes) -> dict[str, Any]:

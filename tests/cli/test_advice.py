@@ -60,3 +60,15 @@ def test_a_tokenizer_of_another_format(file, saved, name, way):
         assert way in run(*PACK, "--tokenizer", given).stderr
     saved()
     assert b"name the folder" in run(*PACK, "--tokenizer", path).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("mix:\n\t- name: a\n", "not tabs"),
+        ("seed:\xa01\nmix: []\n", "no-break space"),
+        ("```yaml\nmix: []", "Markdown"),
+    ],
+)
+def test_a_slip_in_a_recipe(file, text, cause):
+    assert cause in run("pack", "--recipe", file(text.encode())).stderr.decode()
