@@ -49,6 +49,8 @@ class SourceOptions(TypedDict, total=False):
 
 
 class Options(SourceOptions, total=False):
+    """All the keywords of `pack` and the writers, for annotating a dict of them."""
+
     pack_size: int | None
     tokenizer: Any
     engine: EngineName

@@ -8,6 +8,7 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from fractions import Fraction
 from typing import Any, Literal, get_args, get_origin
 
@@ -35,7 +36,22 @@ LARGEST_ID = 2**31 - 1
 _MOST_WORKERS = 256
 
 
+class Topic(Enum):
+    """The headings of `--help`, in order."""
+
+    MAIN = "Most runs need only these"
+    RECORDS = "Finding the text"
+    CHATS = "Chats, and what is trained"
+    FAULTS = "Bad records"
+    TOKENS = "Tokens"
+    PACKING = "Filling bins"
+    AMOUNT = "Mixing, budgets and splits"
+    OUTPUT = "Output"
+    RUNNING = "More cores, and long runs"
+
+
 def option(
+    topic: Topic,
     default: Any,
     help: str,
     metavar: str | None = None,
@@ -47,7 +63,7 @@ def option(
 ) -> Any:
     """Declare an option. `convert` stands in for the type check. A `pinned` option may not change on resuming."""
     metadata = {"help": help, "metavar": metavar, "least": least, "most": most, "convert": convert, "pinned": pinned}
-    return field(default=default, metadata=metadata)
+    return field(default=default, metadata=metadata | {"topic": topic})
 
 
 def flag(name: str) -> str:
@@ -138,6 +154,7 @@ class Settings:
     """The options of a run, checked. Each keyword is a flag of `streampack pack`, in snake case."""
 
     pack_size: int | None = option(
+        Topic.MAIN,
         None,
         "Tokens in a bin. Required, except that megatron without it keeps records whole.",
         "N",
@@ -145,100 +162,146 @@ class Settings:
         most=2**62,
     )
     tokenizer: Any = option(
-        None, "A hub id, model folder, tokenizer.json, or 'bytes'.", "NAME", convert=_tokenizer, pinned=False
+        Topic.MAIN,
+        None,
+        "A hub id, model folder, tokenizer.json, or 'bytes'.",
+        "NAME",
+        convert=_tokenizer,
+        pinned=False,
     )
-    engine: EngineName = option("auto", "The library that encodes.", pinned=False)
+    engine: EngineName = option(Topic.TOKENS, "auto", "The library that encodes.", pinned=False)
 
     prepare: Callable[[dict[str, Any]], Any] | str | None = option(
+        Topic.RECORDS,
         None,
         "A function from the raw record to a record, or to None to drop it.",
         "FILE.py:NAME",
         convert=_named_function,
     )
     txt_record: TxtRecord | None = option(
-        None, "What one record of a .txt is; by default the whole file. It also makes stdin plain text."
+        Topic.RECORDS, None, "What one record of a .txt is; by default the whole file. It also makes stdin plain text."
     )
-    shape: Shape | None = option(None, "The kind of record. By default a field flag or the first record decides.")
-    text_field: str | None = option(None, "Name or dotted path of the text.", "PATH")
-    prompt_field: str | None = option(None, "Name or dotted path of the prompt.", "PATH")
-    completion_field: str | None = option(None, "Name or dotted path of the completion.", "PATH")
-    messages_field: str | None = option(None, "Name or dotted path of the conversation.", "PATH")
+    shape: Shape | None = option(
+        Topic.RECORDS, None, "The kind of record. By default a field flag or the first record decides."
+    )
+    text_field: str | None = option(Topic.RECORDS, None, "Name or dotted path of the text.", "PATH")
+    prompt_field: str | None = option(Topic.RECORDS, None, "Name or dotted path of the prompt.", "PATH")
+    completion_field: str | None = option(Topic.RECORDS, None, "Name or dotted path of the completion.", "PATH")
+    messages_field: str | None = option(Topic.RECORDS, None, "Name or dotted path of the conversation.", "PATH")
     ignore_fields: str | Sequence[str] | None = option(
-        None, "Fields such as label, weight or images that mean something else in this data.", "A,B", convert=_names
+        Topic.CHATS,
+        None,
+        "Fields such as label, weight or images that mean something else in this data.",
+        "A,B",
+        convert=_names,
     )
     as_chat: bool | None = option(
-        None, "Make conversations of Alpaca and prompt + completion records. --chat-template implies it."
+        Topic.CHATS, None, "Make conversations of Alpaca and prompt + completion records. --chat-template implies it."
     )
-    on_error: OnError = option("fail", "What a bad record does.")
-    rejects: PathLike | None = option(None, "List each record left out, as JSONL.", "FILE", convert=os.fspath)
-    max_record_bytes: int = option(64 << 20, "The largest record accepted.", "N", least=1, most=2**40)
+    on_error: OnError = option(Topic.FAULTS, "fail", "What a bad record does.")
+    rejects: PathLike | None = option(
+        Topic.FAULTS, None, "List each record left out, as JSONL.", "FILE", convert=os.fspath
+    )
+    max_record_bytes: int = option(Topic.FAULTS, 64 << 20, "The largest record accepted.", "N", least=1, most=2**40)
     # These two are for Python only: they have no help, so they have no flag.
-    transform: Callable[[Any], Any] | None = option(None, "", convert=_function)
-    after: Mapping[StageName, UserStage] | None = option(None, "", convert=_user_stages)
+    transform: Callable[[Any], Any] | None = option(Topic.RECORDS, None, "", convert=_function)
+    after: Mapping[StageName, UserStage] | None = option(Topic.RECORDS, None, "", convert=_user_stages)
 
     normalize: NormalizerStep | Sequence[NormalizerStep] | None = option(
-        None, f"Steps to apply in order, from: {', '.join(get_args(NormalizerName))}.", "A,B", convert=_steps
+        Topic.TOKENS,
+        None,
+        f"Steps to apply in order, from: {', '.join(get_args(NormalizerName))}.",
+        "A,B",
+        convert=_steps,
     )
-    bos: bool | None = option(None, "Start each record with the model's BOS. By default tokenizer.json decides.")
-    no_bos: bool = option(False, "Add no BOS.")
-    eos: str | None = option(None, "The token that ends a text. By default the model's own.", "TOKEN")
-    no_eos: bool = option(False, "Add no end token.")
-    parse_special: bool = option(False, "Let special-token text in the data become its id.")
+    bos: bool | None = option(
+        Topic.TOKENS, None, "Start each record with the model's BOS. By default tokenizer.json decides."
+    )
+    no_bos: bool = option(Topic.TOKENS, False, "Add no BOS.")
+    eos: str | None = option(Topic.TOKENS, None, "The token that ends a text. By default the model's own.", "TOKEN")
+    no_eos: bool = option(Topic.TOKENS, False, "Add no end token.")
+    parse_special: bool = option(Topic.TOKENS, False, "Let special-token text in the data become its id.")
     chat_template: PathLike | None = option(
-        None, "A Jinja template in place of the model's.", "FILE", convert=os.fspath, pinned=False
+        Topic.CHATS, None, "A Jinja template in place of the model's.", "FILE", convert=os.fspath, pinned=False
     )
     train_on: TrainOn = option(
-        "assistant", "The turns that count in the loss. 'chosen' is the preferred answer of a preference record."
+        Topic.CHATS,
+        "assistant",
+        "The turns that count in the loss. 'chosen' is the preferred answer of a preference record.",
     )
     template_vars: Mapping[str, Any] | str | None = option(
-        None, "Variables for the chat template, as a JSON object.", "JSON", convert=_variables
+        Topic.CHATS, None, "Variables for the chat template, as a JSON object.", "JSON", convert=_variables
     )
     template_date: str | datetime.date | None = option(
-        None, "The date that a chat template sees. By default the day the run began.", "YYYY-MM-DD", convert=_date
+        Topic.CHATS,
+        None,
+        "The date that a chat template sees. By default the day the run began.",
+        "YYYY-MM-DD",
+        convert=_date,
     )
 
     overlong: Overlong | None = option(
-        None, "What to do with a record longer than a bin. By default text is split and fine-tuning data dropped."
+        Topic.PACKING,
+        None,
+        "What to do with a record longer than a bin. By default text is split and fine-tuning data dropped.",
     )
-    strategy: Strategy = option("top-off", "How bins are filled. 'sequential' keeps input order.")
-    open_bins: int = option(DEFAULT_OPEN_BINS, "Bins held in memory; 0 is unbounded.", "N", least=0)
-    max_sequences: int | None = option(None, "The most sequences in a bin.", "N", least=1)
-    align: int = option(1, "Pad each sequence to a multiple of N, without loss.", "N", least=1)
-    pad: bool = option(False, "Pad each bin to the pack size, without loss.")
-    pad_id: int | None = option(None, "The id to pad with. By default EOS, or 0 where there is none.", "ID", least=0)
-    shuffle: int = option(0, "Shuffle through a buffer of N sequences.", "N", least=0)
-    seed: int = option(0, "The seed of --shuffle and --validation.", "S", least=0, most=2**63 - 1)
+    strategy: Strategy = option(Topic.PACKING, "top-off", "How bins are filled. 'sequential' keeps input order.")
+    open_bins: int = option(Topic.PACKING, DEFAULT_OPEN_BINS, "Bins held in memory; 0 is unbounded.", "N", least=0)
+    max_sequences: int | None = option(Topic.PACKING, None, "The most sequences in a bin.", "N", least=1)
+    align: int = option(Topic.PACKING, 1, "Pad each sequence to a multiple of N, without loss.", "N", least=1)
+    pad: bool = option(Topic.PACKING, False, "Pad each bin to the pack size, without loss.")
+    pad_id: int | None = option(
+        Topic.PACKING, None, "The id to pad with. By default EOS, or 0 where there is none.", "ID", least=0
+    )
+    shuffle: int = option(Topic.PACKING, 0, "Shuffle through a buffer of N sequences.", "N", least=0)
+    seed: int = option(Topic.PACKING, 0, "The seed of --shuffle and --validation.", "S", least=0, most=2**63 - 1)
     max_tokens: int | str | None = option(
-        None, "Stop at this many tokens to train on, such as 500M or 2B.", "N", convert=_token_count
+        Topic.AMOUNT, None, "Stop at this many tokens to train on, such as 500M or 2B.", "N", convert=_token_count
     )
     validation: float | None = option(
-        None, "Hold this share of the records out, in a second split of --out-dir.", "FRACTION", convert=_fraction
+        Topic.AMOUNT,
+        None,
+        "Hold this share of the records out, in a second split of --out-dir.",
+        "FRACTION",
+        convert=_fraction,
     )
-    by_file: bool = option(False, "Count each input file by itself in the summary.")
+    by_file: bool = option(Topic.OUTPUT, False, "Count each input file by itself in the summary.")
 
-    format: FormatName | None = option(None, "The output format. By default the suffix of -o decides, else jsonl.")
-    sources: bool = option(False, "Add each sequence's file, line and first token to its row.")
+    format: FormatName | None = option(
+        Topic.OUTPUT, None, "The output format. By default the suffix of -o decides, else jsonl."
+    )
+    sources: bool = option(Topic.OUTPUT, False, "Add each sequence's file, line and first token to its row.")
     keep: str | Sequence[str] | None = option(
+        Topic.OUTPUT,
         None,
         "Fields such as id or meta.url to carry with each sequence's source. Implies --sources.",
         "A,B",
         convert=_names,
     )
     part_bins: int | None = option(
-        None, "Bins in each part of --out-dir. By default 2^25 tokens' worth, and at least 1,024.", "N", least=1
+        Topic.OUTPUT,
+        None,
+        "Bins in each part of --out-dir. By default 2^25 tokens' worth, and at least 1,024.",
+        "N",
+        least=1,
     )
-    append: bool = option(False, "Add new inputs to a finished --out-dir.", pinned=False)
+    append: bool = option(Topic.RUNNING, False, "Add new inputs to a finished --out-dir.", pinned=False)
 
     workers: int | str | None = option(
+        Topic.RUNNING,
         None,
         "Processes that parse and tokenize; 0 does it all in this one. By default auto, and in Python 0.",
         "N",
         convert=_workers,
         pinned=False,
     )
-    follow: bool = option(False, "Keep reading as files grow and appear.", pinned=False)
-    max_wait: float | None = option(None, "Emit a bin that has waited this long.", "SECONDS", least=0, pinned=False)
-    shard: tuple[int, int] | str | None = option(None, "Pack share I of N, counting from 0.", "I/N", convert=_shard)
+    follow: bool = option(Topic.RUNNING, False, "Keep reading as files grow and appear.", pinned=False)
+    max_wait: float | None = option(
+        Topic.RUNNING, None, "Emit a bin that has waited this long.", "SECONDS", least=0, pinned=False
+    )
+    shard: tuple[int, int] | str | None = option(
+        Topic.RUNNING, None, "Pack share I of N, counting from 0.", "I/N", convert=_shard
+    )
 
     def __post_init__(self) -> None:
         for declared in dataclasses.fields(self):

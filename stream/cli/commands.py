@@ -10,9 +10,10 @@ from typing import Any, NoReturn, get_args
 
 import click
 
+from stream.cli.topics import Flag, TopicalCommand
 from stream.errors import SettingsError, StreamError, printable, speak_of_flags
 from stream.options import SourceOptions
-from stream.settings import Settings, choices, flag
+from stream.settings import Settings, Topic, choices, flag
 
 Command = Callable[..., None]
 
@@ -29,6 +30,10 @@ def streampack() -> None:
     """
 
 
+def _flag(topic: Topic, *names: str, **traits: Any) -> Callable[[Command], Command]:
+    return click.option(*names, cls=Flag, topic=topic, **traits)
+
+
 def _settings_flags(shown: Container[str] | None = None) -> Callable[[Command], Command]:
     """A flag for each option. Those that are not `shown` are taken too, so that one command line serves two verbs."""
 
@@ -36,7 +41,7 @@ def _settings_flags(shown: Container[str] | None = None) -> Callable[[Command], 
         for declared in reversed(dataclasses.fields(Settings)):
             if not declared.metadata["help"]:
                 continue
-            traits: dict[str, Any] = {"help": declared.metadata["help"], "metavar": declared.metadata["metavar"]}
+            traits = {name: declared.metadata[name] for name in ("help", "metavar")}
             kinds = (declared.type, *get_args(declared.type))
             if bool in kinds:
                 traits["is_flag"] = True
@@ -45,10 +50,11 @@ def _settings_flags(shown: Container[str] | None = None) -> Callable[[Command], 
             else:
                 traits["type"] = next((kind for kind in (str, int, float) if kind in kinds), str)
             traits |= {"default": declared.default, "show_default": bool(declared.default)}
-            command = click.option(
-                flag(declared.name), hidden=declared.name not in (shown or [declared.name]), **traits
-            )(command)
-        return click.option("--recipe", metavar="FILE", help="Sources to mix, with any options, as YAML.")(command)
+            traits["hidden"] = declared.name not in (shown or [declared.name])
+            command = _flag(declared.metadata["topic"], flag(declared.name), **traits)(command)
+        return _flag(Topic.AMOUNT, "--recipe", metavar="FILE", help="Sources to mix, with any options, as YAML.")(
+            command
+        )
 
     return add
 
@@ -78,19 +84,26 @@ def _source_and_settings(flags: dict[str, Any]) -> tuple[Any, Settings]:
     return recipe, settings if settings.workers is not None else dataclasses.replace(settings, workers="auto")
 
 
-@streampack.command()
+@streampack.command(cls=TopicalCommand)
 @click.argument("inputs", nargs=-1, metavar="[INPUT]...")
-@click.option("-o", "--output", metavar="FILE", help="One file, which appears only when whole. By default stdout.")
-@click.option("--out-dir", metavar="DIR", help="Numbered parts and a manifest. Rerun the command to resume.")
 @_settings_flags()
-@click.option("--ray", metavar="[ADDRESS]", is_flag=False, flag_value="local", help="Run all shards on Ray.")
-@click.option("--ray-shards", metavar="N", type=click.IntRange(1), help="How many. By default one for each CPU.")
-@click.option("--stats", metavar="FILE", help="Write the summary as JSON.")
-@click.option("-q", "--quiet", is_flag=True, help="Show no progress or summary.")
+@_flag(Topic.MAIN, "-o", "--output", metavar="FILE", help="One file, which appears only when whole. By default stdout.")
+@_flag(Topic.MAIN, "--out-dir", metavar="DIR", help="Numbered parts and a manifest. Rerun the command to resume.")
+@_flag(Topic.RUNNING, "--ray", metavar="[ADDRESS]", is_flag=False, flag_value="local", help="Run all shards on Ray.")
+@_flag(
+    Topic.RUNNING,
+    "--ray-shards",
+    metavar="N",
+    type=click.IntRange(1),
+    help="The shards of --ray. By default one for each CPU.",
+)
+@_flag(Topic.OUTPUT, "--stats", metavar="FILE", help="Write the summary as JSON.")
+@_flag(Topic.OUTPUT, "-q", "--quiet", is_flag=True, help="Show no progress or summary.")
 def pack(**flags: Any) -> None:
     """Tokenize records and pack them into bins.
 
-    INPUT is files, globs, folders or URLs of JSONL, JSON or Parquet, compressed or not. By default it is stdin.
+    INPUT is files, globs, folders or URLs: JSONL, JSON, CSV, TSV or text, compressed or not; Parquet or Arrow; or an
+    earlier output. By default it is stdin.
 
     \b
     Examples:
@@ -113,11 +126,13 @@ def pack(**flags: Any) -> None:
         run_pack(source, settings, loading, **flags)
 
 
-@streampack.command()
+@streampack.command(cls=TopicalCommand)
 @click.argument("inputs", nargs=-1, metavar="[INPUT]...")
 @_settings_flags({*SourceOptions.__annotations__, "tokenizer", "pack_size", "template_date", "workers"} - {"overlong"})
-@click.option("--sample", type=click.IntRange(0), default=0, help="Records to read from each source. By default all.")
-@click.option("--stats", "report", metavar="FILE", help="Write the report as JSON.")
+@_flag(
+    Topic.MAIN, "--sample", type=click.IntRange(0), default=0, help="Records to read from each source. By default all."
+)
+@_flag(Topic.OUTPUT, "--stats", "report", metavar="FILE", help="Write the report as JSON.")
 def lengths(**flags: Any) -> None:
     """Show how long the records are, and what each pack size would cut or drop. Nothing is packed.
 
@@ -140,7 +155,9 @@ def lengths(**flags: Any) -> None:
 @click.option("--bin", "chosen", metavar="N", type=click.IntRange(0), multiple=True, help="Show only this bin, from 0.")
 @click.option("--sample", type=click.IntRange(0), default=10_000, show_default=True, help="Bins to count; 0 is all.")
 @click.option("--pack-size", type=click.IntRange(1), help="For the fill of a file. By default its longest row.")
-@click.option("--split", type=click.Choice(["train", "validation"]), default="train", help="Of a folder.")
+@click.option(
+    "--split", type=click.Choice(["train", "validation"]), default="train", show_default=True, help="Of a folder."
+)
 def inspect(**flags: Any) -> None:
     """Show the first bins of a file or folder with their trained tokens, then histograms of fill and length.
 

@@ -1,5 +1,7 @@
 """The few lines that close a run."""
 
+from collections.abc import Iterator
+
 from stream.cli.charts import table
 from stream.errors import printable
 from stream.model.stats import SourceStats, Stats
@@ -42,22 +44,26 @@ def summary(stats: Stats, settings: Settings, seconds: float, shards: int) -> st
     )
     lines.append(f"bins     {stats.bins:,} {size}")
     lines.append(f"time     {seconds:.1f} s" + (f", engine {stats.engine}" if stats.engine else ""))
-    lines += [f"note     {printable(note)}" for note in stats.notes if note != stats.shortfall]
+    notes = [f"note     {printable(note)}" for note in _notes(stats, settings, shards)]
+    return "\n".join(notes + [""] * bool(notes) + lines + (["", *_source_table(stats)] if stats.by_source else []))
+
+
+def _notes(stats: Stats, settings: Settings, shards: int) -> Iterator[str]:
+    """What needs attention, with lost data first."""
+    if dropped := sum(stats.records_dropped.values()):
+        listed = f"{settings.rejects} lists them" if settings.rejects else "--rejects FILE lists each and why"
+        yield f"{dropped:,} of {stats.records_read:,} records were dropped; {listed}"
+    if overlong := stats.records_dropped.get("overlong"):
+        yield f"{overlong:,} of those did not fit a bin; raise --pack-size, or use --overlong truncate"
     if unwritten := stats.tokens_in - stats.tokens_out - stats.tokens_dropped:
-        lines.append(f"note     {unwritten:,} tokens were still in open bins, which only --out-dir keeps for a rerun")
-    if stats.records_with_special_text:
-        lines.append(
-            f"note     {stats.records_with_special_text:,} records spell a special token, which was encoded as text; "
-            "--parse-special makes it its id"
-        )
-    if stats.records_dropped and settings.rejects is None:
-        lines.append("note     --rejects FILE lists each dropped record and why")
+        yield f"{unwritten:,} tokens were still in open bins, which only --out-dir keeps for a rerun"
+    yield from (note for note in stats.notes if note != stats.shortfall)
+    if spelling := stats.records_with_special_text:
+        yield f"{spelling:,} records spell a special token, which was encoded as text; --parse-special makes it its id"
     # Each shard's last bin is partly empty however well the others are filled.
-    if stats.slots_used < _POOR_FILL * (stats.bins - shards * (1 + bool(settings.validation))) * (
-        settings.pack_size or 0
-    ):
-        lines.append(f"note     fill is poor; {_fill_advice(settings)}")
-    return "\n".join(lines + (["", *_source_table(stats)] if stats.by_source else []))
+    whole_bins = stats.bins - shards * (1 + bool(settings.validation))
+    if stats.slots_used < _POOR_FILL * whole_bins * (settings.pack_size or 0):
+        yield f"fill is poor; {_fill_advice(settings)}"
 
 
 def _source_table(stats: Stats) -> list[str]:

@@ -111,6 +111,7 @@ class BinReader:
 
     @property
     def left_over(self) -> int:
+        """The bins that go to no rank."""
         return sum(self._part_sizes()) % self._world_size
 
     def __iter__(self) -> Iterator[Bin]:

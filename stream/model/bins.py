@@ -38,6 +38,7 @@ class Bin:
 
     @property
     def position_ids(self) -> Ints:
+        """From 0 in each sequence."""
         return np.arange(len(self.input_ids), dtype=np.int32) - np.repeat(self.cu_seqlens[:-1], self.seq_lengths)
 
     @property

@@ -4,6 +4,8 @@ import msgspec
 
 
 class RowLayout(msgspec.Struct, frozen=True):
+    """What all the rows of an output have in common."""
+
     pack_size: int
     align: int = 1
     pad: bool = False

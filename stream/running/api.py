@@ -26,9 +26,10 @@ def pack(
 ) -> PackRun:
     """Pack `source` into bins, while it is still being read.
 
-    `source` is a path, glob, folder, URL or "-", a list of those, or a sync or async iterable of dicts. For a queue
-    it is a function that is given a cursor, or at first None, and yields the (cursor, record) pairs that follow it.
-    It may also be a `Recipe`, or None where `recipe` names a file of one.
+    `source` is a path, glob, folder, URL or "-", or a list or generator of those. It may be a sync or async iterable
+    of dicts, a `Dataset`, a DataFrame, or a list of such. For a queue it is a function that is given a cursor, or at
+    first None, and yields the (cursor, record) pairs that follow it. It may also be a `Recipe`, or None where `recipe`
+    names a file of one.
     """
     return PackRun(*_resolved(source, recipe, settings, options))
 

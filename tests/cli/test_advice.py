@@ -8,7 +8,9 @@ import subprocess
 
 import pytest
 from public_kit import TEMPLATE, assistant, user
-from support import run
+from support import jsonl, of_lengths, run
+
+from stream.cli.commands import streampack
 
 PACK = ["pack", "--tokenizer", "bytes", "--pack-size", 999]
 
@@ -72,3 +74,15 @@ def test_a_tokenizer_of_another_format(file, saved, name, way):
 )
 def test_a_slip_in_a_recipe(file, text, cause):
     assert cause in run("pack", "--recipe", file(text.encode())).stderr.decode()
+
+
+def test_the_summary_leads_with_what_was_lost():
+    lines = run("pack", "--pack-size", 4, "--overlong", "drop", input=jsonl(of_lengths(4, 5))).stderr.splitlines()
+    assert lines[0].startswith(b"note     1 of 2 records were dropped") and b"raise --pack-size" in lines[1]
+    assert run("pack", "--pack-size", 4, input=jsonl(of_lengths(4))).stderr.startswith(b"records ")
+
+
+def test_help_begins_with_the_few_flags_that_most_need_and_has_each_once():
+    flags = re.findall(r"(?m)^  (?:-\w, )?(--[\w-]+)", run("pack", "--help").stdout.decode())
+    assert flags[:4] == ["--pack-size", "--tokenizer", "--output", "--out-dir"]
+    assert sorted(flags) == sorted(each.opts[-1] for each in streampack.commands["pack"].params[1:])
