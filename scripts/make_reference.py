@@ -1,8 +1,6 @@
 """Writes docs/flags.md and docs/api.md from the declarations. A test holds them to being current."""
 
 import ast
-import copy
-import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -118,18 +116,25 @@ def _entry(module: str, name: str) -> Iterator[str]:
 
 def _member(node: ast.FunctionDef) -> str:
     is_property = "property" in map(ast.unparse, node.decorator_list)
-    shown = f"{node.name}: {_plain(node.returns)}" if is_property else " ".join(_signature(node, node.name).split())
+    shown = f"{node.name}: {_plain(node.returns)}" if is_property else _signature(node, node.name, inline=True)
     return f"- `{shown}` {' '.join((ast.get_docstring(node) or '').split())}".rstrip()
 
 
-def _signature(node: ast.FunctionDef, name: str) -> str:
-    arguments = copy.deepcopy(node.args)
-    arguments.args = [each for each in arguments.args if each.arg not in ("self", "cls")]
-    if arguments.kwarg:
-        arguments.kwarg.annotation = None
+def _signature(node: ast.FunctionDef, name: str, *, inline: bool = False) -> str:
+    given = node.args
+    defaults = [None] * (len(given.args) - len(given.defaults)) + given.defaults
+    shown = [_parameter(*each) for each in zip(given.args, defaults, strict=True) if each[0].arg not in ("self", "cls")]
+    shown += ["*"] * bool(given.kwonlyargs) + list(map(_parameter, given.kwonlyargs, given.kw_defaults))
+    shown += [f"**{given.kwarg.arg}"] if given.kwarg else []
+    listed = ", ".join(shown)
+    if len(listed) > 80 and not inline:
+        listed = "".join(f"\n    {each}," for each in shown) + "\n"
     result = "" if node.name == "__init__" else f" -> {_plain(node.returns)}"
-    text = f"{'async ' * isinstance(node, ast.AsyncFunctionDef)}{name}({ast.unparse(arguments)}){result}"
-    return textwrap.fill(text, 110, subsequent_indent="    ", break_on_hyphens=False)
+    return f"{'async ' * isinstance(node, ast.AsyncFunctionDef)}{name}({listed}){result}"
+
+
+def _parameter(parameter: ast.arg, default: ast.expr | None) -> str:
+    return f"{parameter.arg}: {_plain(parameter.annotation)}" + (f" = {ast.unparse(default)}" if default else "")
 
 
 def _plain(annotation: ast.expr) -> str:

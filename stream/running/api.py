@@ -17,12 +17,14 @@ from stream.settings import PathLike, Settings
 from stream.threads import Job
 
 _Write = Callable[[Any, Settings, PathLike, Host], Stats]
-_RecipeFile = PathLike | Recipe | None
-_OnCommit = Callable[[Any], object] | None
 
 
 def pack(
-    source: Any = None, settings: Settings | None = None, *, recipe: _RecipeFile = None, **options: Unpack[Options]
+    source: Any = None,
+    settings: Settings | None = None,
+    *,
+    recipe: PathLike | Recipe | None = None,
+    **options: Unpack[Options],
 ) -> PackRun:
     """Pack `source` into bins, while it is still being read.
 
@@ -39,7 +41,7 @@ async def pack_to_file(
     output: PathLike,
     settings: Settings | None = None,
     *,
-    recipe: _RecipeFile = None,
+    recipe: PathLike | Recipe | None = None,
     **options: Unpack[Options],
 ) -> Stats:
     """Pack `source` into one file, which appears only when whole. Its suffix gives the format."""
@@ -51,8 +53,8 @@ async def pack_to_folder(
     out_dir: PathLike,
     settings: Settings | None = None,
     *,
-    recipe: _RecipeFile = None,
-    on_commit: _OnCommit = None,
+    recipe: PathLike | Recipe | None = None,
+    on_commit: Callable[[Any], object] | None = None,
     **options: Unpack[Options],
 ) -> Stats:
     """Pack `source` into numbered parts. Cancelling it checkpoints, and calling it again resumes.
@@ -67,7 +69,7 @@ def pack_to_file_sync(
     output: PathLike,
     settings: Settings | None = None,
     *,
-    recipe: _RecipeFile = None,
+    recipe: PathLike | Recipe | None = None,
     **options: Unpack[Options],
 ) -> Stats:
     """`pack_to_file` as a plain call."""
@@ -79,15 +81,17 @@ def pack_to_folder_sync(
     out_dir: PathLike,
     settings: Settings | None = None,
     *,
-    recipe: _RecipeFile = None,
-    on_commit: _OnCommit = None,
+    recipe: PathLike | Recipe | None = None,
+    on_commit: Callable[[Any], object] | None = None,
     **options: Unpack[Options],
 ) -> Stats:
     """`pack_to_folder` as a plain call. A KeyboardInterrupt checkpoints."""
     return _blocking(run_to_folder, *_resolved(source, recipe, settings, options), out_dir, on_commit)
 
 
-def _resolved(source: Any, recipe: _RecipeFile, settings: Settings | None, options: Options) -> tuple[Any, Settings]:
+def _resolved(
+    source: Any, recipe: PathLike | Recipe | None, settings: Settings | None, options: Options
+) -> tuple[Any, Settings]:
     if recipe is not None:
         from stream.recipe_files import load_recipe
 
@@ -98,7 +102,7 @@ def _resolved(source: Any, recipe: _RecipeFile, settings: Settings | None, optio
 
 
 async def _awaited(
-    write: _Write, source: Any, settings: Settings, place: PathLike, on_commit: _OnCommit = None
+    write: _Write, source: Any, settings: Settings, place: PathLike, on_commit: Callable[[Any], object] | None = None
 ) -> Stats:
     host = Host(watch=LogProgress(warns=True), loop_token=current_token(), on_commit=on_commit)
     job = host.start("run", lambda: write(source, settings, place, host))
@@ -110,7 +114,9 @@ async def _awaited(
     return job.result()
 
 
-def _blocking(write: _Write, source: Any, settings: Settings, place: PathLike, on_commit: _OnCommit = None) -> Stats:
+def _blocking(
+    write: _Write, source: Any, settings: Settings, place: PathLike, on_commit: Callable[[Any], object] | None = None
+) -> Stats:
     host = Host(watch=LogProgress(warns=True), on_commit=on_commit)
     job = host.start("run", lambda: write(source, settings, place, host))
     try:

@@ -1,0 +1,18 @@
+"""Each walk-through of the manual, from its raw files to its training step."""
+
+import re
+
+from docs_kit import follow
+
+
+def test_fine_tuning(tmp_path):
+    printed = follow("docs/walkthrough-fine-tuning.md", tmp_path)
+    assert 0 < float(re.search(r"validation loss (\S+)", printed)[1]) < 5
+    assert "step 1 held [{" in printed
+
+
+def test_pre_training(tmp_path):
+    losses = [
+        float(each) for each in re.findall(r"loss (\S+) on bins", follow("docs/walkthrough-pre-training.md", tmp_path))
+    ]
+    assert len(losses) == 3 and losses[2] < losses[0] < 11.5
