@@ -26,16 +26,24 @@ class Lines:
         self._name = name
         self._limit = limit
         self._decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("surrogateescape"), True)
-        self.unfinished = ""
+        # The line that has yet to end.
+        self._rest = io.StringIO()
+
+    @property
+    def is_within_line(self) -> bool:
+        return self._rest.tell() > 0
 
     def feed(self, chunk: bytes, *, final: bool = False) -> list[str]:
-        lines = io.StringIO(self.unfinished + self._decoder.decode(chunk, final)).readlines()
-        self.unfinished = lines.pop() if lines and not lines[-1].endswith("\n") else ""
-        if len(self.unfinished) > self._limit or max(map(len, lines), default=0) > self._limit + 1:
+        lines = io.StringIO(self._decoder.decode(chunk, final)).readlines()
+        rest = lines.pop() if lines and not lines[-1].endswith("\n") else ""
+        if lines:
+            lines[0], self._rest = self._rest.getvalue() + lines[0], io.StringIO()
+        self._rest.write(rest)
+        if self._rest.tell() > self._limit or max(map(len, lines), default=0) > self._limit + 1:
             raise DataError(f"a line is longer than --max-record-bytes ({self._limit})", self._name)
-        if final and self.unfinished:
-            lines.append(self.unfinished + "\n")
-            self.unfinished = ""
+        if final and self.is_within_line:
+            lines.append(self._rest.getvalue() + "\n")
+            self._rest = io.StringIO()
         return lines
 
 
@@ -65,7 +73,7 @@ class TextFramer:
         return iter(())
 
     def at_record_boundary(self) -> bool:
-        return not (self._first or self._lines.unfinished.strip())
+        return not (self._first or self._lines.is_within_line)
 
     def _frames(self, lines: list[str]) -> Frames:
         frames = Frames([], [])

@@ -50,6 +50,8 @@ class SheetFramer:
         # The lines that are not yet rows, and the number of the first.
         self._held: list[str] = []
         self._first = 1
+        # The bytes to wait for before a row that is unfinished is tried again. Doubling keeps the cost linear.
+        self._awaited = 0
         self._header: _Header | None = None
         self._keys: list[str] = []
         self._main: set[str] = set()
@@ -57,7 +59,9 @@ class SheetFramer:
 
     def feed(self, chunk: bytes) -> Iterator[Frames]:
         self._held += self._lines.feed(chunk)
-        return self._frames(final=False) if self._header or len(self._held) >= _HEAD_LINES else iter(())
+        self._awaited -= len(chunk)
+        is_due = self._awaited <= 0 and (self._header or len(self._held) >= _HEAD_LINES)
+        return self._frames(final=False) if is_due else iter(())
 
     def catch_up(self) -> Iterator[Frames]:
         """A lone line may be a title, with the header yet to come."""
@@ -68,7 +72,7 @@ class SheetFramer:
         return self._frames(final=True)
 
     def at_record_boundary(self) -> bool:
-        return not (self._held or self._lines.unfinished)
+        return not (self._held or self._lines.is_within_line)
 
     def _frames(self, *, final: bool) -> Iterator[Frames]:
         frames = Frames([], [])
@@ -101,6 +105,7 @@ class SheetFramer:
             elif sum(map(len, self._held[taken:])) > self._limit:
                 cause = f"{too_large(self._limit).detail}, or has a stray quote"
         self._drop(taken)
+        self._awaited = sum(map(len, self._held))
         yield frames
         if cause:
             raise DataError(f"{cause}; a table cannot be read past this", self._name, self._first)

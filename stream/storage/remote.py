@@ -5,7 +5,7 @@ import hashlib
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, cast
@@ -42,9 +42,10 @@ def list_remote(pattern: str) -> list[Input]:
         by_name = {each.name: each for each, _ in candidates}
 
         def start_of(name: str, size: int = 256) -> bytes:
-            with suppress(FileNotFoundError):
-                return _read(by_name.get(name) or _as_it_is(filesystem_of(name), name), 0, size)
-            return b""
+            if name in by_name:
+                return _read(by_name[name], 0, size)
+            exists = retried(partial(in_thread, partial(filesystem_of(name).isfile, name)), Retries(name), Patience())
+            return _read(remote_input(name, Patience()), 0, size) if exists else b""
 
         saved, found = SavedDatasets(set(by_name), start_of), {}
         for each, is_matched in candidates:

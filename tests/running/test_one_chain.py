@@ -62,6 +62,7 @@ DATED = MODEL | {"chat_template": "dated.jinja"}
 AFFECT_ROWS = {
     "pack_size": (50, TEXTS, {}),
     "tokenizer": ("model", TEXTS, {}),
+    "txt_record": ("line", TEXTS, {}),
     "shape": ("text", PAIRS, {}),
     "text_field": ("other", TEXTS, {}),
     "prompt_field": ("q", PAIRS, {}),
@@ -122,7 +123,7 @@ def model_here(tmp_path, monkeypatch):
 @pytest.mark.parametrize("option", AFFECT_ROWS)
 def test_a_chain_made_by_hand_gives_the_rows_of_pack(tmp_path, option):
     value, records, others = AFFECT_ROWS[option]
-    (source := tmp_path / "in.jsonl").write_bytes(jsonl(records))
+    (source := tmp_path / ("in.txt" if option == "txt_record" else "in.jsonl")).write_bytes(jsonl(records))
     settings, stats = stream.Settings(**SMALL | others | {option: value}), stream.Stats()
     expected = dicts(run := stream.pack(source, settings))
     assert dicts(by_hand(source, settings, stats)) == expected

@@ -485,3 +485,16 @@ def test_a_bin_in_a_bucket_is_read_by_its_range_or_from_a_cache(s3, bucket, form
         s3.pipe_file(data._pieces[0].name, bytes(part))
         with pytest.raises(stream.DataError, match="part-00000"):
             data[0]
+
+
+def test_a_saved_dataset_and_a_table_in_a_bucket(s3, bucket):
+    import pyarrow
+
+    table, sink = pyarrow.table({"text": TEXTS}), pyarrow.BufferOutputStream()
+    with pyarrow.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table, 100)
+    arrow, state = sink.getvalue().to_pybytes(), json.dumps({"_data_files": [{"filename": "data.arrow"}]}).encode()
+    files = {"saved/data.arrow": arrow, "saved/cache-1.arrow": arrow, "saved/state.json": state, "bare/a.arrow": arrow}
+    s3.pipe({f"{bucket}/{name}": content for name, content in (files | {"a.csv": b"Text\r\nwords\r\n"}).items()})
+    assert [read(f"{bucket}/{pattern}") for pattern in ("saved", "saved/*.arrow", "bare/*")] == [TEXTS] * 3
+    assert read(f"{bucket}/a.csv") == ["words"]

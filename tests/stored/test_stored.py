@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from folder_kit import interrupted, pack
-from support import rows
+from support import rows, sequences
 
 import stream
 from stream.dataset.folder import Folder
@@ -35,6 +35,7 @@ def test_folders_of_every_format_version_open_and_resume(version):
     shutil.copytree(FIXTURES / version, "old")
     os.chdir("old")
     expected = rows(stream.BinReader("finished"))
+    assert rows(stream.BinDataset("finished")) == expected
     assert sum(len(lengths) for _, lengths, _ in expected) == 30
     for folder in ("finished", "interrupted"):
         settings = stream.Settings(pack_size=16, open_bins=3, part_bins=4, shuffle=2)
@@ -44,3 +45,9 @@ def test_folders_of_every_format_version_open_and_resume(version):
     resumed = stream.pack("input.jsonl", pack_size=16, open_bins=3, shuffle=2)
     resumed.load_state_dict(json.loads(Path("state-after-3-bins.json").read_text()))
     assert rows(resumed) == expected[3:]
+
+
+@pytest.mark.parametrize("format", ["parquet", "megatron"])
+def test_the_indexes_of_format_version_2_still_hold(format):
+    expected = sequences(stream.BinReader(FIXTURES / "format-2/finished"))
+    assert sequences(stream.BinDataset(FIXTURES / "format-2" / format)) == expected
