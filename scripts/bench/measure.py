@@ -23,16 +23,18 @@ class Run:
     cpu_seconds: float
     # Those of the first process alone. That is the command's only if the shell was told to `exec` it.
     own_cpu_seconds: float
+    busiest_thread_seconds: float
     megabytes: float
     first_output: float
     result: dict[str, Any]
 
 
-class _Memory:
-    """Samples the resident bytes of a process and all below it. Pages that they share count once for each."""
+class _Sampler:
+    """Samples the resident bytes of a process and all below it, where shared pages count once for each."""
 
     def __init__(self, pid: int) -> None:
         self._top, self._peak, self._has_ended = psutil.Process(pid), 0, threading.Event()
+        self.busiest_thread = 0.0
         self._thread = threading.Thread(target=self._sample)
         self._thread.start()
 
@@ -41,6 +43,8 @@ class _Memory:
             with suppress(psutil.Error):
                 family = [self._top, *self._top.children(recursive=True)]
                 self._peak = max(self._peak, sum(each.memory_info().rss for each in family))
+                seconds = [each.user_time + each.system_time for each in self._top.threads()]
+                self.busiest_thread = max(self.busiest_thread, *seconds, 0)
 
     def finish(self) -> int:
         self._has_ended.set()
@@ -65,14 +69,14 @@ class Contender:
                 self.command, shell=True, cwd=folder, stdout=subprocess.PIPE, stderr=errors
             ) as process:
                 assert process.stdout
-                memory = _Memory(process.pid)
+                sampler = _Sampler(process.pid)
                 output = os.read(process.stdout.fileno(), 1 << 20)
                 first_output = time.perf_counter() - began
                 while os.read(process.stdout.fileno(), 1 << 20):
                     pass
                 os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
                 seconds, own = time.perf_counter() - began, sum(psutil.Process(process.pid).cpu_times()[:2])
-                summed = memory.finish()
+                summed = sampler.finish()
                 _, status, usage = os.wait4(process.pid, 0)
             if status:
                 errors.seek(0)
@@ -83,7 +87,8 @@ class Contender:
             result |= reports[0]
         # Sampling can miss the peak of the largest single process, which Linux gives in kilobytes.
         megabytes = max(summed, usage.ru_maxrss * 1024) / 1e6
-        self.runs.append(Run(seconds, usage.ru_utime + usage.ru_stime, own, megabytes, first_output, result))
+        cpu = usage.ru_utime + usage.ru_stime
+        self.runs.append(Run(seconds, cpu, own, sampler.busiest_thread, megabytes, first_output, result))
         return self.runs[-1]
 
     def median(self, measure: str) -> float:

@@ -1,5 +1,7 @@
 """How much of a run stays in the coordinating process, which limits what more cores can give."""
 
+import statistics
+
 from harness import SMOL, Bench
 from measure import Contender, race, table
 
@@ -22,10 +24,13 @@ def coordinator(bench: Bench) -> None:
             for count in (0, 2)
         )
         race([alone, spread], min(bench.arguments.rounds, 3), 0)
-        share, work = spread.over(alone, "own_cpu_seconds"), spread.over(alone, "cpu_seconds")
-        rows.append([name, f"{alone.median('cpu_seconds'):.1f}", f"{share:.0%}", f"{work:.2f}"])
+        share, busiest, work = (
+            statistics.median(getattr(a, measure) / b.cpu_seconds for a, b in zip(spread.runs, alone.runs, strict=True))
+            for measure in ("own_cpu_seconds", "busiest_thread_seconds", "cpu_seconds")
+        )
+        rows.append([name, f"{alone.median('cpu_seconds'):.1f}", f"{share:.0%}", f"{busiest:.0%}", f"{work:.2f}"])
         rows[-1] += [f"{alone.over(spread):.2f}", f"{alone.median('megabytes'):.0f}, {spread.median('megabytes'):.0f}"]
-        # As if the coordinator's threads could use only one core between them.
-        rows[-1] += [f"{min(cores / work, 1 / share):.1f}" for cores in _CORES]
-    header = ["Work", "CPU seconds alone", "Coordinator", "All CPU", "Speed-up", "Peak MB"]
+        # From the coordinator's threads taking turns, to their all running at once.
+        rows[-1] += [" to ".join(f"{min(cores / work, 1 / each):.1f}" for each in (share, busiest)) for cores in _CORES]
+    header = ["Work", "CPU seconds alone", "Coordinator", "Its busiest thread", "All CPU", "Speed-up", "Peak MB"]
     table("Two workers against none, and the most cores' worth, by estimate", [*header, *map(str, _CORES)], rows)
