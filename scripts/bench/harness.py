@@ -67,11 +67,11 @@ class Bench:
         race(contenders, rounds or self.arguments.rounds, self.arguments.slow_rounds)
         self.show(title, contenders)
 
-    def show(self, title: str, contenders: list[Contender]) -> None:
+    def show(self, title: str, contenders: list[Contender], pack_size: int = 2048) -> None:
         rows = []
         for each in filter(lambda each: each.runs, contenders):
             result = each.runs[0].result
-            excess = f"{result['bins'] / -(-result['tokens'] // 2048) - 1:.3%}" if "bins" in result else ""
+            excess = f"{result['bins'] / -(-result['tokens'] // pack_size) - 1:.3%}" if "bins" in result else ""
             rows.append([each.name, f"{each.median('seconds'):.2f}", f"{each.over(contenders[0]):.2f}"])
             rows[-1] += [f"{each.median('megabytes'):.0f}", f"{each.median('first_output'):.1f}", excess]
         table(title, ["Contender", "Seconds", "Ratio", "Peak MB", "First output (s)", "Excess"], rows)

@@ -46,7 +46,7 @@ def chat(bench: Bench) -> None:
         Contender("datasets.map", bench.peer(bench.old, "datasets_chats", chats, model, tagged), True),
     ]
     race(contenders, min(bench.arguments.rounds, 3), min(bench.arguments.slow_rounds, 1), agree=False)
-    bench.show("The same chats under qwen3, on all cores", contenders)
+    bench.show("The same chats under qwen3, on all cores", contenders, pack_size=8192)
 
 
 def turns(bench: Bench) -> None:
