@@ -134,8 +134,8 @@ def test_a_killed_worker_resumes_and_the_rows_are_those_of_shards_run_by_hand():
     assert (process.returncode, stdout) == (0, ""), stderr
     assert not list(filter(is_alive, family))
     assert os.stat("out/part-00000-of-00002-00000.jsonl.zst").st_mtime_ns == first_part.st_mtime_ns
-    shown = [line for line in stderr.splitlines() if "tokens/s" not in line]
-    assert [line.split()[0] for line in shown[2:]] == ["records", "tokens", "ends", "bins", "time"], stderr
+    shown = [line for line in stderr.splitlines() if line and "tokens/s" not in line]
+    assert [line.split()[0] for line in shown[2:]] == ["note", "records", "tokens", "ends", "bins", "time"], stderr
     assert "notes.txt: not a data file" in shown[0] and "shard 0 lost its worker" in shown[1]
     options = {"part_bins": 20, "on_error": "skip"}
     total = Stats.total([by_hand("hand", shard, 2, rejects=f"hand{shard}", **options) for shard in (0, 1)], 256)
