@@ -29,6 +29,8 @@ from stream.settings import Settings, Shape
 
 _TURNS_KEYS = {"messages": "messages", "sharegpt": "conversations"}
 _STORED_TURNS = re.compile(r'\s*(\[\s*)?\{\s*"(role|from|content|value)"')
+# As pandas and datasets write a conversation into a CSV.
+_PRINTED_TURNS = re.compile(r"\[\{'(role|from|content|value)': .*\}\]\Z", re.DOTALL)
 
 
 class FineTuningReader:
@@ -93,6 +95,7 @@ class FineTuningReader:
             return Exchange(self._prompt(record, shape), required(record, "output", str))
         prompt = self._prompt(record, shape)
         answer = required(record, settings.completion_field or "completion", str, list, flag="--completion-field")
+        _refuse_printed_turns(prompt, answer)
         # A text that only looks like turns stays text, unless the record is a conversation in any case.
         if asked := self._stored_turns(prompt) if isinstance(prompt, str) else prompt:
             if said := self._stored_turns(answer):
@@ -173,6 +176,8 @@ class FineTuningReader:
 
     def _side(self, beside: Record, key: str) -> Side:
         with _naming(key):
+            if self._settings.train_on == "chosen":
+                _refuse_printed_turns(beside[key])
             turns = self._stored_turns(beside[key])
         return beside[key] if turns is None else turns
 
@@ -251,6 +256,14 @@ class FineTuningReader:
         if content_text(first).strip() != content_text(system[0]).strip():
             self.remarks.append(("field-unused", f"{key!r} differs from the system turn, which is used"))
         return []
+
+
+def _refuse_printed_turns(*sides: Any) -> None:
+    for side in sides:
+        if not (isinstance(side, str) and _PRINTED_TURNS.match(side)):
+            return
+    cause = f"the turns are as Python prints them, which is not JSON: {excerpt(sides[0])}"
+    raise BadRecord("invalid-json", f"{cause}; save the data as JSONL or Parquet")
 
 
 @contextmanager

@@ -54,7 +54,7 @@ class FrameSource:
         if is_told or suffix == ".txt":
             other = TextFramer(name, self.limit, settings.txt_record or "file", settings.text_field or "text")
         elif suffix:
-            other = SheetFramer(name, self.limit, self._columns, {*settings.field_paths, *(settings.keep or ())})
+            other = SheetFramer(name, settings, self._columns)
         return Framer(name, self.limit, other, may_be_json=not is_told)
 
     def stored_frames(self, each: Input) -> FrameStream:

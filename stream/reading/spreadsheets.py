@@ -11,6 +11,7 @@ from stream.errors import BadRecord, DataError, excerpt
 from stream.reading.framing import Frames, Raw, too_large
 from stream.reading.plain_text import Lines, raw_of
 from stream.reading.tables import ChooseColumns
+from stream.settings import Settings
 
 _DELIMITERS = "\t;,"
 # For a table of one column. A spreadsheet quotes only its own delimiter, and there nothing shows which that is.
@@ -41,12 +42,17 @@ class _Header:
 
 
 class SheetFramer:
-    """A record is numbered by its first line. Its keys are in lower case, or as the fields that are `named` have it."""
+    """A record is numbered by its first line. Its keys are in lower case, or as a flag spells them.
 
-    def __init__(self, name: str, limit: int, choose: ChooseColumns, named: set[str]) -> None:
-        self._name, self._limit, self._choose = name, limit, choose
-        self._spellings = {key.casefold(): key for key in named | choose([])[0]}
-        self._lines = Lines(name, limit)
+    A column that is kept stands under both spellings, since keeping `Label` must not hide a `label` from the parser.
+    """
+
+    def __init__(self, name: str, settings: Settings, choose: ChooseColumns) -> None:
+        self._name, self._limit, self._choose = name, settings.max_record_bytes, choose
+        self._asked = [*settings.field_paths, *(settings.keep or ())]
+        self._known = {key.casefold() for key in choose([])[0].union(self._asked)}
+        self._spellings = {key.casefold(): key for key in (*(settings.ignore_fields or ()), *settings.field_paths)}
+        self._lines = Lines(name, self._limit)
         # The lines that are not yet rows, and the number of the first.
         self._held: list[str] = []
         self._first = 1
@@ -54,8 +60,10 @@ class SheetFramer:
         self._awaited = 0
         self._header: _Header | None = None
         self._keys: list[str] = []
-        self._main: set[str] = set()
-        csv.field_size_limit(max(csv.field_size_limit(), limit))
+        self._names: set[str] = set()
+        # Each key of a record, with the place of its cell and whether it stays when that is empty.
+        self._columns: list[tuple[str, int, bool]] = []
+        csv.field_size_limit(max(csv.field_size_limit(), self._limit))
 
     def feed(self, chunk: bytes) -> Iterator[Frames]:
         self._held += self._lines.feed(chunk)
@@ -93,7 +101,10 @@ class SheetFramer:
         taken, cause = 0, ""
         try:
             for cells in reader:
-                if (raw := self._record(cells)) is not None:
+                raw = self._record(cells)
+                if reader.line_num > taken + 1 and self._are_rows(self._held[taken : reader.line_num]):
+                    raw = _joined_rows(reader.line_num - taken)
+                if raw is not None:
                     frames.numbers.append(self._first + taken)
                     frames.records.append(raw)
                 taken = reader.line_num
@@ -117,7 +128,7 @@ class SheetFramer:
     def _find_header(self, head: list[str]) -> _Header:
         """The first row with a known column, if only titles are above it. Otherwise the first row."""
         found = [each for delimiter in _DELIMITERS for each in _possible_headers(head, delimiter)]
-        known = [each for each in found if not self._spellings.keys().isdisjoint(each.names)]
+        known = [each for each in found if not self._known.isdisjoint(each.names)]
         header = min(known or found, key=lambda each: (each.start, -_filled(each.cells), -len(each.cells)))
         if not known and _filled(header.cells) == 1:
             second = next(filter(_has_ink, head[header.start + 1 :]), "")
@@ -134,26 +145,50 @@ class SheetFramer:
             self._take_header(cells)
             return None
         keys = self._keys
-        if cells[0].lstrip("\ufeff").strip().casefold() == keys[0].casefold() and self._keys_of(cells) == keys:
+        if _name_of(cells[0]) in self._names and sorted(self._keys_of(cells)) == sorted(keys):
+            self._take_header(cells)  # A file that was joined on may have its columns in another order.
             return BadRecord("title", "the header comes again", fault=False)
         if len(cells) < len(keys) or _filled(cells[len(keys) :]):
             advice = "a cell that holds a delimiter or a line break must stand in quotes"
             return BadRecord("bad-row", f"it has {len(cells)} cells, and the header {len(keys)}; {advice}")
-        # An empty cell is how a table leaves a field out, but an empty text is still a text.
-        pairs = zip(keys, cells, strict=False)
-        return raw_of({key: cell for key, cell in pairs if key and (cell or key in self._main)}, self._limit)
+        return raw_of({key: cells[at] for key, at, stays in self._columns if stays or cells[at]}, self._limit)
+
+    def _are_rows(self, lines: list[str]) -> bool:
+        """Many programs quote nothing in a TSV, and there two texts with a quote each would take in the rows between.
+
+        Lines that begin with a tab are more likely indented code.
+        """
+        assert self._header
+        tabs = len(self._header.cells) - 1
+        is_tsv = self._header.delimiter == "\t"
+        return is_tsv and all(line.count("\t") == tabs and not line.startswith("\t") for line in lines)
 
     def _keys_of(self, cells: list[str]) -> list[str]:
-        names = [cell.lstrip("\ufeff").strip().casefold() for cell in cells]
+        names = list(map(_name_of, cells))
         while names and not names[-1]:
             names.pop()
         return [self._spellings.get(name, name) for name in names]
 
     def _take_header(self, cells: list[str]) -> None:
         self._keys = keys = self._keys_of(cells)
-        self._main, side = self._choose(keys)
-        if twice := sorted(key for key in self._main | side if key and keys.count(key) > 1):
-            raise DataError(f"two columns are named {twice[0]!r}; rename one", self._name, self._first)
+        names = [key.casefold() for key in keys]
+        main, side = self._choose(keys)
+        if twice := sorted(key for key in main | side if key and names.count(key.casefold()) > 1):
+            raise DataError(f"two columns are named {twice[0].casefold()!r}; rename one", self._name, self._first)
+        places = {key: place for place, key in enumerate(keys) if key}
+        places |= {key: names.index(key.casefold()) for key in self._asked if key.casefold() in names}
+        # An empty cell is how a table leaves a field out, but an empty text is still a text.
+        self._columns = [(key, place, key in main) for key, place in places.items()]
+        self._names = set(names)
+
+
+def _name_of(cell: str) -> str:
+    return cell.lstrip("\ufeff").strip().casefold()
+
+
+def _joined_rows(count: int) -> BadRecord:
+    cause = f"a quote joins {count} lines that each have the cells of a whole row"
+    return BadRecord("bad-row", f'{cause}; a cell that begins with a quote must stand in quotes, with its own as ""')
 
 
 def _possible_headers(head: list[str], delimiter: str) -> Iterator[_Header]:

@@ -42,6 +42,7 @@ SAVED = {
     "one-column.csv": sheet([row[1:2] for row in TABLE]),
     "one-column-semicolons.csv": sheet([["A title"], *(row[1:2] for row in TABLE)], ";"),
     "joined.csv": sheet(TABLE[:3]) + codecs.BOM_UTF8 + sheet(TABLE[:1] + TABLE[3:]),
+    "joined-reordered.csv": sheet(TABLE[:3]) + sheet(row[1:] + row[:1] for row in TABLE[:1] + TABLE[3:]),
     "a.csv.gz": gzip.compress(sheet(TABLE)),
     "latin-1-elsewhere.csv": sheet(TABLE).replace(b",\n", b",\xe9\n"),
 }
@@ -57,6 +58,33 @@ def test_titles_are_counted_and_records_have_their_own_lines(file):
     [packed] = packing
     assert [(each.line, each.kept["ID"]) for each in packed.sources[2:4]] == [(7, "2"), (9, "3")]
     assert packing.stats.records_dropped == {"title": 2}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_flag_may_spell_a_known_column_as_the_header_does(file, monkeypatch, seed):
+    monkeypatch.setenv("PYTHONHASHSEED", str(seed))
+    path, flags = file(b"Prompt,Completion\na,b\n", "a.csv"), "--prompt-field Prompt --completion-field Completion"
+    done = run("pack", path, "--tokenizer", "bytes", "--pack-size", 9, *flags.split())
+    assert json.loads(done.stdout)["input_ids"] == [97, 98, 256]
+
+
+def test_keeping_a_column_does_not_change_what_it_means_and_ignoring_it_does(file):
+    path = file(b"Instruction,Input,Output,Label\na,b,c,TRUE\nd,e,f,FALSE\n", "a.csv")
+    [packed] = stream.pack(path, keep="Input,Label,Output", **BYTES)
+    assert sequences([packed]) == [[*b"a\n\nb\n\nc", 256]]
+    assert packed.sources[0].kept == {"Input": "b", "Label": "TRUE", "Output": "c"}
+    assert len(sequences(stream.pack(path, ignore_fields="Label", **BYTES))) == 2
+
+
+def test_indented_code_in_a_tsv_is_one_cell(file):
+    assert texts_of(file(sheet([["id", "text"], [1, "if a:\n\tb"]], "\t"), "a.tsv")) == ["if a:\n\tb"]
+
+
+@pytest.mark.parametrize(("key", "options"), [("completion", {}), ("chosen", {"train_on": "chosen"})])
+def test_turns_as_python_prints_them_are_not_trained_as_text(file, key, options):
+    turns = [[{"role": "user", "content": "q"}], [{"content": "a", "role": "assistant"}]]
+    with pytest.raises(stream.DataError, match=r"line 2: .*as Python prints them"):
+        list(stream.pack(file(sheet([["prompt", key], turns]), "a.csv"), **BYTES, **options))
 
 
 def test_a_cell_that_spells_a_known_column_does_not_make_its_row_the_header(file):
@@ -83,6 +111,7 @@ def test_a_fine_tuning_table_packs_as_its_records_do(file):
         (b"id,text,n\n1,half\nrest,5\n", "line 2: it has 2 cells, and the header 3"),
         (b'id,text\n1,ok\n2,"never\nclosed\n', "line 3: a quoted cell is never closed"),
         (b'id,text\n1,"Hi" he said\n', "line 2: a quoted cell goes on"),
+        (b'id\ttext\n1\t"Hi, he said\n2\tb\n3\tit is 12"\n', "line 2: a quote joins 3 lines"),
         (b"Text,text\na,b\n", "two columns are named 'text'"),
         (b"Our questions\nq,a\n1,2\n", "line 1: 'Our questions' is no header.* title"),
         (b"text\ncaf\xe9\n", "line 2: bad UTF-8.*save the file as UTF-8"),
