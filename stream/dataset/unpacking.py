@@ -128,7 +128,8 @@ def _bin_of(row: dict[str, Any]) -> "Bin":
     mask = np.ones(len(ids), bool) if tokens.mask is None else np.frombuffer(tokens.mask, bool)
     if "seq_start_id" in layout and row.keys() & {"labels", "completion_mask", "assistant_masks"}:
         raise BadRecord("bad-row", "seq_start_id goes with a shifted loss_mask, and with no other mask")
+    masks = {"loss_mask": mask} if "seq_start_id" in layout else {"labels": np.where(mask, ids, -100)}
     try:
-        return bin_of(layout | {"input_ids": ids, "loss_mask": mask, "labels": np.where(mask, ids, -100)})
+        return bin_of(layout | {"input_ids": ids} | masks)
     except (ValueError, TypeError, OverflowError) as error:
         raise BadRecord("bad-row", str(error)) from None

@@ -1,15 +1,28 @@
 """The two kinds of row that trainers read, as columns for writing and back into bins for reading."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from stream.errors import DataError
 from stream.model.bins import Bin, Bins, masked_ids, offsets
 from stream.model.layout import RowLayout
 from stream.model.records import IGNORED_LABEL
-from stream.model.sources import source_of, stored_source
+from stream.model.sources import Source, source_of, stored_source
+
+# The masks that a row from another tool may have, beside or in place of ours.
+OTHER_MASKS = ("completion_mask", "assistant_masks", "attention_mask", "loss_mask")
+
+_Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class _StoredSource(msgspec.Struct):
+    file: str
+    line: _Number
+    first_token: _Number
+    kept: str | None = None
 
 
 @dataclass(frozen=True)
@@ -84,9 +97,31 @@ def bin_of(row: dict[str, Any]) -> Bin:
         labels = np.array(row["labels"], np.int32)
         mask = labels != IGNORED_LABEL
         _require(labels.shape == ids.shape and (labels == ids)[mask].all(), "its labels are not its ids or -100")
-    sources = [source_of(**source) for source in row["sources"]] if row.get("sources") else None
+    _refuse_other_masks(row, mask)
+    sources = _sources_of(row["sources"]) if row.get("sources") else None
     _require(sources is None or len(sources) == len(lengths), "its sources and its sequences differ in number")
     return Bin(ids, lengths, real, None if mask is None or mask.all() else mask, sources)
+
+
+def _refuse_other_masks(row: dict[str, Any], mask: Any) -> None:
+    """Passing over one would train the tokens that it hides."""
+    is_shifted = "seq_start_id" in row
+    for key in OTHER_MASKS:
+        if row.get(key) is not None and not (is_shifted and key == "loss_mask"):
+            hidden = ~np.array(row[key], bool)
+            if hidden.shape != np.shape(row["input_ids"]) or (hidden if mask is None else hidden & mask).any():
+                raise ValueError(f"its {key} would be ignored; `streampack pack` makes labels of it")
+
+
+def _sources_of(stored: Any) -> list[Source]:
+    try:
+        checked = msgspec.convert(stored, list[_StoredSource])
+        sources = [source_of(each.file, each.line, each.first_token, each.kept) for each in checked]
+        for source in sources:
+            _ = source.kept_json and source.kept
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"its sources are not as streampack writes them: {error}") from None
+    return sources
 
 
 def _require(holds: Any, complaint: str) -> None:

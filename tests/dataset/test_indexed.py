@@ -252,3 +252,16 @@ def test_what_is_no_finished_output_is_refused_by_its_cause():
     assert len(stream.BinDataset("out", allow_unfinished=True))
     with pytest.raises(stream.SettingsError, match="only a folder"):
         stream.BinDataset(file("a.jsonl"), split="validation")
+
+
+@pytest.mark.parametrize("key", ["completion_mask", "assistant_masks", "attention_mask", "loss_mask"])
+@pytest.mark.parametrize("reader", [stream.BinDataset, stream.BinReader])
+def test_another_tools_mask_is_never_ignored(reader, key):
+    row = {"input_ids": [1, 2, 3], "seq_lengths": [3], key: [0, 0, 1]}
+    Path("a.jsonl").write_bytes(jsonl([row]))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "a.parquet")
+    for name in ("a.jsonl", "a.parquet"):
+        with pytest.raises(stream.DataError, match=f"its {key} would be ignored"):
+            list(reader(name))
+    Path("b.jsonl").write_bytes(jsonl([row | {"labels": [-100, -100, 3]}, row | {key: [1, 1, 1]}]))
+    assert [each.labels.tolist() for each in reader("b.jsonl")] == [[-100, -100, 3], [-100, 2, 3]]

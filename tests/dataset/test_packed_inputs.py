@@ -254,7 +254,11 @@ def test_rows_that_trl_packed_keep_their_masks():
         ({"real_lengths": [9, 9]}, "real lengths"),
         ({"labels": [2, 3, -100]}, "unshifted"),
         ({"sources": [{"file": "a", "line": 1, "first_token": 0}]}, "sources"),
-        ({"sources": [1, 2]}, ""),
+        ({"sources": [1, 2]}, "its sources are not"),
+        ({"sources": [{"file": "a", "line": 1}] * 2}, "first_token"),
+        ({"sources": [{"file": "a", "line": "1", "first_token": None}] * 2}, "its sources are not"),
+        ({"sources": [{"file": "a", "line": 2**63, "first_token": 0}] * 2}, "its sources are not"),
+        ({"sources": [{"file": "a", "line": 1, "first_token": 0, "kept": "no JSON"}] * 2}, "its sources are not"),
         ({"attention_mask": [1, 1, 0]}, "do not add up"),
     ],
 )
