@@ -56,7 +56,10 @@ class UnpackingSource(FrameSource):
 
 
 class RowUnpacker:
-    """For the raw records of one input, in any number of stretches. The first says whether they are packed rows."""
+    """For the raw records of one input, in any number of stretches.
+
+    The first that is valid JSON says whether they are packed rows. Those before it keep their numbers.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._is_packed = None if settings.given_shape in (None, "input_ids") else False
@@ -71,17 +74,29 @@ class RowUnpacker:
     def __call__(self, stream: FrameStream) -> FrameStream:
         with closing(stream):
             for frames in stream:
-                if self._is_packed is None and frames.records:
-                    self._is_packed = _packed_row(frames.records[0]) is not None
+                if self._is_packed is None and (broken := self._decide(frames)) and self._is_packed:
+                    yield Frames(frames.numbers[:broken], frames.records[:broken], frames.unit)
+                    frames = Frames(frames.numbers[broken:], frames.records[broken:], frames.unit)
                 yield self._unpacked(frames) if self._is_packed else frames
+
+    def _decide(self, frames: Frames) -> int:
+        """Gives the number of records that came before the one that decides, if any does."""
+        for place, (number, raw) in enumerate(zip(frames.numbers, frames.records, strict=True)):
+            if _fault_of(raw) is None:
+                self._is_packed = _packed_row(raw) is not None
+                return place
+            self._count = number
+        return len(frames.records)
 
     def _unpacked(self, frames: Frames) -> Frames:
         records: list[Raw] = []
         for number, raw in zip(frames.numbers, frames.records, strict=True):
-            if (row := _packed_row(raw)) is None:  # The parser reads it, or says what is wrong with it.
-                records.append(raw)
-                continue
             try:
+                if (row := _packed_row(raw)) is None:
+                    if fault := _fault_of(raw):
+                        raise fault
+                    records.append(raw)
+                    continue
                 masked = self._may_mask and has_mask(row)
                 records += (sequences := sequences_of(_bin_of(row), masked=masked))
             except BadRecord as bad:
@@ -103,6 +118,18 @@ def sequences_of(packed: "Bin", *, masked: bool) -> list[PackedSequence]:
         sequences.append(PackedSequence.of(ids, mask if mask and 0 in mask else None, source, masked))
         start += length
     return sequences
+
+
+def _fault_of(raw: Raw) -> BadRecord | None:
+    """Why it cannot be decoded."""
+    if isinstance(raw, BadRecord):
+        return raw
+    try:
+        with suppress(RecursionError):  # The parser says so.
+            decode_record(raw)
+    except BadRecord as bad:
+        return bad
+    return None
 
 
 def _packed_row(raw: Raw) -> dict[str, Any] | None:

@@ -269,6 +269,19 @@ def test_a_broken_row_is_a_bad_record(change, complaint):
     assert len(sequences(stream.pack([good, good | change, good], pack_size=8, on_error="skip"))) == 4
 
 
+@pytest.mark.parametrize("cut", [0, 1])
+def test_a_row_that_is_cut_short_costs_only_itself(cut):
+    lines = Path(file("pairs.jsonl")).read_bytes().splitlines(keepends=True)
+    Path("b.jsonl").write_bytes(b"".join(lines[:cut] + lines[cut + 1 :]))
+    lines[cut] = lines[cut][:20] + b"\n"
+    Path("a.jsonl").write_bytes(b"".join(lines))
+    with pytest.raises(stream.DataError, match=["line 1: bad JSON", "in packed row 2, bad JSON"][cut]):
+        list(stream.pack("a.jsonl", pack_size=100))
+    options = {"pack_size": 100, "on_error": "skip"}
+    shards = [contents(stream.pack("a.jsonl", shard=(shard, 2), **options)) for shard in range(2)]
+    assert contents(stream.pack("a.jsonl", **options)) == sum(shards, Counter()) == direct("b.jsonl", tokenizer=None)
+
+
 def test_a_packed_row_is_never_taken_for_one_sequence():
     with pytest.raises(stream.DataError, match="packed already"):
         list(stream.pack([{"input_ids": [1]}, {"input_ids": [1, 2], "seq_lengths": [1, 1]}], pack_size=8))
