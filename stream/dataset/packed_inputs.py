@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Generator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -175,9 +175,12 @@ def _single(each: Input, names: set[str]) -> Input | None:
     if _is_binary(each):
         if each.name.endswith(".idx") and f"{each.name[:-4]}.bin" in names:
             return None
+        if getattr(each, "url", each.name) != each.name:  # It is fetched by its name, which leaves those out.
+            raise DataError(f"a {format} file cannot be read with a query or a password; download it first", each.name)
+        listed = {field.name: getattr(each, field.name) for field in fields(Input)}
         if FORMATS[format].has_documents:
-            return PackedInput(**vars(each), format=format, masked=False, has_short_ids=_has_short_ids(each))
-        return PackedInput(**vars(each), format=format)
+            return PackedInput(**listed, format=format, masked=False, has_short_ids=_has_short_ids(each))
+        return PackedInput(**listed, format=format)
     layout = None
     if not is_url(each.name) and format not in _BINARY:
         with suppress(StreamError, OSError):  # Reading it says what is wrong, once its turn has come.

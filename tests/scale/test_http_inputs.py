@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain, repeat
 
 import pytest
-from scale_kit import FLAGS, command, free_port, lines, parquet, read, texts, texts_in
+from scale_kit import FLAGS, OPTIONS, command, free_port, lines, parquet, read, texts, texts_in
 from support import started
 
 import stream
@@ -253,3 +253,11 @@ def test_failures_name_the_url_without_its_query(site):
             read(url + "?sig=SECRET", **options)
         assert "SECRET" not in str(caught.value)
     assert len(site.requests) == 1
+
+
+def test_a_packed_npy_is_an_input(site, tmp_path):
+    stream.pack_to_file_sync([{"text": text} for text in TEXTS[:50]], tmp_path / "a.npy", **OPTIONS)
+    site.body = (tmp_path / "a.npy").read_bytes()
+    assert sorted(read(f"{site.url}.npy")) == sorted(TEXTS[:50])
+    with pytest.raises(stream.DataError, match=r"data\.npy: .*download it first"):
+        read(f"{site.url}.npy?version=2")
