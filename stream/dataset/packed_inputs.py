@@ -148,10 +148,15 @@ def _parts(folder: "Folder", files: list[Input], settings: Settings) -> dict[str
 
 def _warn_of_contents(folder: "Folder", splits: set[Split], is_whole: bool, settings: Settings) -> None:
     if is_whole and any(part.split != "train" for _, part in folder.parts()):
-        _warn(f"{folder.location}: its validation split is left out; to pack that, name its validation-* files")
+        _warn(f"{folder.location}: its validation split is left out; to pack that, name only its validation-* files")
     elif len(splits) > 1:
         _warn(f"{folder.location}: its validation split is packed with the rest; name the folder to leave it out")
     before, cut = folder.manifests[0].layout.pack_size, sum(each.stats.records_split for each in folder.manifests)
+    if cut and settings.validation:
+        _warn(
+            f"{folder.location}: {cut:,} records were split, and --validation may hold out one piece and train on "
+            "another; hold records out when you first pack them"
+        )
     if cut and (settings.pack_size is None or settings.pack_size > before):
         _warn(f"{folder.location}: {cut:,} records were split to fit {before:,} slots, and stay in those pieces")
 

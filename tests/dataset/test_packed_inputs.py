@@ -172,7 +172,7 @@ def test_the_validation_split_is_packed_only_when_named(caplog):
     folder(validation=0.2)
     list(stream.pack("a", pack_size=100))
     assert [record.message for record in caplog.records] == [
-        "a: its validation split is left out; to pack that, name its validation-* files"
+        "a: its validation split is left out; to pack that, name only its validation-* files"
     ]
     held_out = stream.BinReader("a", split="validation")
     assert contents(stream.pack("a/validation-*", pack_size=100)) == contents(held_out)
@@ -214,6 +214,16 @@ def test_records_that_were_split_are_said_to_stay_so(caplog):
     assert not caplog.records
     list(stream.pack("a", pack_size=100))
     assert "were split to fit 16 slots, and stay in those pieces" in caplog.text
+
+
+@pytest.mark.parametrize(("pack_size", "leaks"), [(16, True), (100, False)])
+def test_holding_out_pieces_of_records_is_warned_of(caplog, pack_size, leaks):
+    folder(folder(pack_size=pack_size, sources=True), "b", pack_size=pack_size, sources=True, validation=0.5)
+    train, held = (
+        {source.line for each in stream.BinReader("b", split=split) for source in each.sources}
+        for split in ("train", "validation")
+    )
+    assert bool(train & held) == ("hold out one piece and train on another" in caplog.text) == leaks
 
 
 @pytest.mark.parametrize("packed", ["a", "a.jsonl"])
