@@ -52,12 +52,12 @@ class BinDataset:
         if cache_bytes < 0:
             raise SettingsError(f"cache_bytes must be at least 0, not {cache_bytes}")
         # A trainer may change its working directory later.
-        name = name.rstrip("/") if is_url(name) else os.fspath(Path(name).absolute())
+        name = name if is_url(name) else os.fspath(Path(name).absolute())
         self._cache = DiskCache(Path(cache_dir or cache_folder() / "parts").expanduser().absolute(), cache_bytes)
         self._held = _Held()
         self._pieces: Sequence[Piece]
         if is_folder(name):
-            self._pieces = parts = _parts(name, split, allow_unfinished)
+            self._pieces = parts = _parts(name.rstrip("/") or "/", split, allow_unfinished)
             sizes = [each.part.bins for each in parts]
             _warn_of_small_cache(name, parts, cache_bytes)
         elif split == "train":

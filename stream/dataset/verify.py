@@ -9,7 +9,7 @@ import numpy as np
 
 from stream.dataset.folder import Folder
 from stream.dataset.packed_inputs import folder_at
-from stream.dataset.reader import read_single
+from stream.dataset.reader import read_single, single_files
 from stream.errors import DataError, io_errors
 from stream.formats import format_of, stored_layout
 from stream.formats.counts import Counts
@@ -46,7 +46,7 @@ def find_faults(folder: Folder) -> Iterator[str]:
 
 def check_file(name: str) -> tuple[Counts, bool]:
     """What it holds, and whether its layout was there to check the rows against. Raises DataError at a fault."""
-    if found := _as_part(name):
+    if found := _as_part(single_files(name)[1][0]):
         return _check_part(*found), True
     format, layout = format_of(name), None
     if format and os.path.isfile(name):

@@ -326,4 +326,5 @@ def test_verify_holds_a_part_against_its_manifest():
     part = Path(folder(format="megatron"), "part-00001.bin")
     assert run("verify", part).returncode == 0
     (np.fromfile(part, np.uint16) ^ 1).tofile(part)
-    assert "checksum" in run("verify", part).stderr.decode()
+    for name in (part, part.with_suffix("")):
+        assert "checksum" in run("verify", name).stderr.decode()

@@ -466,6 +466,11 @@ def test_a_signal_calls_off_the_upload_of_one_file(front, s3, bucket, source):
     assert not s3.exists(f"{bucket}/bins.jsonl")
 
 
+def test_a_slash_tells_a_folder_that_is_named_like_a_file(bucket):
+    to_folder([{"text": text} for text in texts(20)], location := f"{bucket}/train.parquet/", format="parquet")
+    assert sorted(texts_in(stream.BinDataset(location))) == sorted(texts(20))
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_bin_in_a_bucket_is_read_by_its_range_or_from_a_cache(s3, bucket, format, monkeypatch):
     records = [{"text": text} for text in texts(3000)]
