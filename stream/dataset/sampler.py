@@ -184,4 +184,9 @@ class BinSampler:
         asked = self._asked_epoch
         self._resume(state["epoch"], state["consumed"])
         if asked is not None and calling_loader().is_stateful:  # The caller loaded first, and set the epoch after.
+            if asked < self._resumed_epoch:
+                raise ResumeError(
+                    f"this loader was resumed in epoch {self._resumed_epoch}, so epoch {asked} would repeat bins: save "
+                    "the epoch beside its state, and loop from that and not from sampler.epoch"
+                )
             self.set_epoch(asked)

@@ -80,7 +80,7 @@ def test_a_stateful_loader_remembers_the_epoch_and_refuses_an_earlier_one(data):
     order.set_epoch(1)
     order.seek(step=0)
     order.set_epoch(0)
-    with pytest.raises(stream.ResumeError, match="resumed in epoch 1"):
+    with pytest.raises(stream.ResumeError, match=r"resumed in epoch 1.*save the epoch"):
         list(loader)
 
 
