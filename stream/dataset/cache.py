@@ -27,7 +27,7 @@ class DiskCache:
 
     def open(self, key: str, make: Make) -> IO[bytes]:
         path = self._path(key)
-        with suppress(FileNotFoundError):
+        with suppress(OSError):  # Any other fault comes again below, where it is laid to the cache and not to the part.
             return _touched(path)
         with io_errors(self.folder, "keep a cache here (cache_dir= names another place)"):
             self.folder.mkdir(parents=True, exist_ok=True)

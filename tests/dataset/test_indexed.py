@@ -241,6 +241,12 @@ def test_the_cache_keeps_to_its_size_mends_itself_and_leaves_other_files_alone(c
     assert Path("cache/notes.txt").exists()
 
 
+def test_a_cache_that_cannot_be_used_is_named():
+    Path("cache").touch()
+    with pytest.raises(stream.DataError, match="cache: cannot keep a cache here"):
+        stream.BinDataset(folder("nemo"), cache_dir="cache")[0]
+
+
 def test_what_is_no_finished_output_is_refused_by_its_cause():
     Path("raw.jsonl").write_bytes(jsonl(records()))
     with pytest.raises(stream.DataError, match="input_ids"):
