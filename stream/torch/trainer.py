@@ -8,6 +8,7 @@ from stream.dataset.sampler import BinSampler
 from stream.errors import ResumeError, SettingsError, import_extra
 from stream.model.records import IGNORED_LABEL
 from stream.torch.batches import COLUMNS
+from stream.torch.boundaries import check_boundaries
 from stream.torch.iterables import LiveDataset, PackedDataset
 
 torch: Any = import_extra("torch", "torch")
@@ -24,9 +25,12 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     """Goes before the trainer among a class's bases: `class Trainer(TrainerMixin, transformers.Trainer)`.
 
     The trainer then takes bins in the order of a `BinSampler`, resumes at any world size, never lets the model use a
-    cache, and weights its evaluation loss by tokens.
+    cache, and weights its evaluation loss by tokens. It refuses a model that fails `check_boundaries`, unless
+    `checks_boundaries` is set to False.
     """
 
+    checks_boundaries = True
+    _is_checked = False
     _order: BinSampler | None = None
     # During an evaluation: the summed loss and the number of trained tokens, on this rank.
     _totals: Any = None
@@ -105,6 +109,23 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             return super().get_resumed_dataloader(dataloader, num_batches)
         self._order.seek(step=self.state.global_step)
         return dataloader
+
+    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        self._check_once(model)
+        return super().training_step(model, *args, **kwargs)
+
+    def prediction_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        self._check_once(model)
+        return super().prediction_step(model, *args, **kwargs)
+
+    def _check_once(self, model: Any) -> None:
+        """Only in a step is the model on its device, in its precision, and wrapped for its ranks."""
+        if self.checks_boundaries and not self._is_checked:
+            try:
+                check_boundaries(model, self.args.device)
+            except SettingsError as error:
+                raise SettingsError(f"{error}. To train regardless, set trainer.checks_boundaries = False") from None
+            self._is_checked = True
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         if "position_ids" not in inputs or inputs.get("attention_mask") is not None:

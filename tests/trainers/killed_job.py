@@ -51,7 +51,7 @@ def own_loop():
             tokens = (batch["labels"] != -100).sum()
             if ranks > 1:
                 torch.distributed.all_reduce(tokens)
-            loss = trained(**batch, use_cache=False, num_items_in_batch=tokens).loss
+            loss = trained(**batch | {"use_cache": False}, num_items_in_batch=tokens).loss
             (loss * ranks).backward()
             optimizer.step()
             optimizer.zero_grad()

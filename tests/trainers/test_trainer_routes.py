@@ -28,6 +28,7 @@ from stream.torch import as_dataset, collate
 
 RECORDS = make_records()
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+since_transformers_5 = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs transformers 5")
 
 
 @pytest.fixture(autouse=True)
@@ -53,9 +54,11 @@ def trainer_for(data, folder, kind=BinTrainer, model=None, **settings):
 
 
 def watch(trainer):
-    """A list that gains the records of each batch that the model gets."""
+    """A list that gains the records of each batch that the model trains on."""
     batches = []
-    trainer.model.register_forward_pre_hook(lambda _, __, inputs: batches.append(numbers_of(inputs)), with_kwargs=True)
+    trainer.model.register_forward_pre_hook(
+        lambda model, _, inputs: batches.append(numbers_of(inputs)) if model.training else None, with_kwargs=True
+    )
     return batches
 
 
@@ -64,7 +67,7 @@ def watch(trainer):
     "settings",
     [
         {"per_device_eval_batch_size": 1},
-        {"per_device_eval_batch_size": 5, "use_cache": True},
+        pytest.param({"per_device_eval_batch_size": 5, "use_cache": True}, marks=since_transformers_5),
         {"per_device_eval_batch_size": 5, "dataloader_drop_last": True, "average_tokens_across_devices": False},
     ],
     ids=str,
@@ -88,6 +91,7 @@ def test_a_step_has_the_loss_of_its_records(data, tmp_path, kind):
     assert trainer.train().training_loss == one_by_one(tiny_model())
 
 
+@since_transformers_5
 def test_a_cache_that_an_inner_config_asks_for_is_off_too(data, tmp_path):
     torch.manual_seed(0)
     text = SMALL | {"vocab_size": VOCABULARY, "num_key_value_heads": 2, "initializer_range": 0.5}
@@ -103,6 +107,7 @@ def test_a_cache_that_an_inner_config_asks_for_is_off_too(data, tmp_path):
     assert ours == one_by_one(model) != plain
 
 
+@since_transformers_5
 def test_seq_idx_stops_a_convolution_from_leaking_unnoticed():
     """Only a GPU kernel keeps a convolution within its sequence, and `seq_idx` makes transformers insist on that."""
     torch.manual_seed(0)
@@ -158,6 +163,7 @@ def test_a_forgotten_collator_is_refused(tmp_path):
         trainer.train()
 
 
+@since_transformers_5
 def test_trl_refuses_to_prepare_bins_again(data, tmp_path):
     trainer = trainer_for(data, tmp_path, trl.SFTTrainer)
     config = trl.SFTConfig(str(tmp_path), use_cpu=True, bf16=False, report_to=[])
