@@ -46,6 +46,8 @@ def run_inspect(
             tokenizer, fingerprint = manifest.tokenizer.name, manifest.tokenizer.fingerprint
         eos, recipe_sources = manifest.settings["eos"], _recipe_sources(folder)
         rows: Iterator[Bin] = chain.from_iterable(folder.read(*part) for part in folder.parts(split))
+    elif split != "train":
+        raise SettingsError(f"only a folder can have a split {split!r}")
     else:
         rows, eos = read_single(output), None
     picked = _picked(output, split, chosen)

@@ -41,7 +41,8 @@ class PackedInput(Input):
     # Whether any of its tokens is not trained. None if only reading it all would tell.
     masked: bool | None = None
     part: Part | None = None
-    has_short_ids: bool = False
+    # Of the ids of a lone, local `.bin`.
+    id_bits: int | None = None
 
     @property
     def folder(self) -> str | None:
@@ -184,7 +185,7 @@ def _single(each: Input, names: set[str]) -> Input | None:
             raise DataError(f"a {format} file cannot be read with a query or a password; download it first", each.name)
         listed = {field.name: getattr(each, field.name) for field in fields(Input)}
         if FORMATS[format].has_documents:
-            return PackedInput(**listed, format=format, masked=False, has_short_ids=_has_short_ids(each))
+            return PackedInput(**listed, format=format, masked=False, id_bits=_id_bits(each))
         return PackedInput(**listed, format=format)
     layout = None
     if not is_url(each.name) and format not in _BINARY:
@@ -206,9 +207,10 @@ def _is_binary(each: Input) -> bool:
     return _start_of(each.name, 6) == b"\x93NUMPY"
 
 
-def _has_short_ids(each: Input) -> bool:
-    """Byte 17 of Megatron's index is its type code, and 8 stands for uint16."""
-    return not is_url(each.name) and _start_of(files_of("megatron", Path(each.name))[1], 18)[17:] == b"\x08"
+def _id_bits(each: Input) -> int | None:
+    """Byte 17 of Megatron's index is its type code."""
+    code = b"" if is_url(each.name) else _start_of(files_of("megatron", Path(each.name))[1], 18)[17:]
+    return {b"\x08": 16, b"\x04": 32}.get(code)
 
 
 def _start_of(path: PathLike, count: int) -> bytes:

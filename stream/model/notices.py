@@ -23,6 +23,7 @@ NoticeKind = Literal[
     "config-disagrees",
     "cut-for-megatron",
     "not-kept",
+    "late-mask",
 ]
 
 # Each follows a count of records, as in "3 records: ...".
@@ -76,6 +77,10 @@ ADVICE: dict[NoticeKind, str] = {
         "leave out --pack-size to keep each record whole"
     ),
     "not-kept": "a field of --keep is missing, null or no JSON value, and is kept as null; check its name",
+    "late-mask": (
+        "masked, though the first record was not, so only some rows have labels, which trainers cannot load; "
+        "begin with an input that has masks"
+    ),
 }
 
 # The same for records that were dropped because of what a field was taken to mean.

@@ -25,6 +25,7 @@ class Claim:
     vocab_size: int | None
     tokenizer: TokenizerFacts | None
     trusted: bool = False
+    id_bits: int | None = None
 
     def conflict(self, other: "Claim") -> str | None:
         if self.tokenizer and other.tokenizer:
@@ -34,6 +35,11 @@ class Claim:
             return f"{self.name} has the tokenizer {names[0]}, and {other.name} has {names[1]}"
         if len({self.vocab_size, other.vocab_size} - {None, SHORT_IDS}) > 1:
             return f"{self.name} has a vocabulary of {self.vocab_size:,}, and {other.name} of {other.vocab_size:,}"
+        for short, wide in ((self, other), (other, self)):
+            is_short = short.id_bits == 16 or short.vocab_size == SHORT_IDS
+            if is_short and (wide.id_bits == 32 or (wide.vocab_size or 0) > SHORT_IDS):
+                held = f"a vocabulary of {wide.vocab_size:,}" if wide.vocab_size else "32-bit ids"
+                return f"{short.name} has the 16-bit ids of a small vocabulary, and {wide.name} has {held}"
         return None
 
 
@@ -50,12 +56,12 @@ class Inheritance:
         vocabularies, masked, are_short = [], False, []
         for listed, settings in sources:
             for each in listed:
-                are_short.append(isinstance(each, PackedInput) and each.has_short_ids)
+                are_short.append(isinstance(each, PackedInput) and each.id_bits == 16)
                 if not isinstance(each, PackedInput):
                     continue
                 size, facts = each.layout.vocab_size if each.layout else None, each.tokenizer
-                claim = Claim(each.folder or each.name, size, facts, settings.shape == "input_ids")
-                claims.setdefault((size, facts and facts.fingerprint, claim.trusted), claim)
+                claim = Claim(each.folder or each.name, size, facts, settings.shape == "input_ids", each.id_bits)
+                claims.setdefault((size, facts and facts.fingerprint, claim.trusted, claim.id_bits), claim)
                 if each.layout and size:
                     vocabularies.append(Vocabulary(size, each.layout.pad_id, None))
                 # A format that has no masks finds out as it writes whether any was needed.

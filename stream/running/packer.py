@@ -14,6 +14,7 @@ from stream.errors import SettingsError
 from stream.formats import layout_for
 from stream.model.batches import Batch
 from stream.model.layout import RowLayout
+from stream.model.notices import Notice
 from stream.model.positions import InputPosition
 from stream.model.records import ID_BYTES, Sequence
 from stream.model.stats import Stats
@@ -167,6 +168,8 @@ class Packer:
     def _count(self, batch: Batch[Sequence], tokens: int) -> None:
         if batch.lines and not self.account.stats.records_packed:
             self._settle_layout(batch)
+        if batch.shape == "input_ids" and not self._layout.masked and self._settings.format == "jsonl":
+            batch = _noting_masks(batch)
         self.account.count_batch(batch, tokens)
         if self._positions is not None and batch.progress is not None:
             self._positions[batch.progress.index] = batch.progress.after
@@ -208,3 +211,8 @@ class Packer:
         for number, (held_out, groups) in enumerate(runs or [(False, [])], 1):
             bins = gather(groups, self._layout, sources=self._sources)
             yield replace(bins, flushed=flushed and number >= len(runs), inputs=self._inputs, held_out=held_out)
+
+
+def _noting_masks(batch: Batch[Sequence]) -> Batch[Sequence]:
+    lines = [line for line, each in zip(batch.lines, batch.records, strict=True) if each.mask and 0 in each.mask]
+    return batch.changed(notices=[*batch.notices, Notice("late-mask", "", lines)]) if lines else batch

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from stream.errors import DataError, SettingsError, import_extra
-from stream.formats.rows import bin_of
+from stream.formats.rows import OTHER_MASKS, bin_of
 from stream.model.bins import Bin, Bins
 
 torch: Any = import_extra("torch", "torch")
 
 Row = Bin | Mapping[str, Any]
-# All that training needs, in any of the formats.
-COLUMNS = ("input_ids", "labels", "seq_lengths", "real_lengths", "loss_mask", "seq_start_id")
+# All that training needs, in any of the formats, and the masks that must not be passed over.
+COLUMNS = ("input_ids", "labels", "seq_lengths", "real_lengths", "seq_start_id", *OTHER_MASKS)
 
 
 def collate(bins: Sequence[Row] | Row) -> dict[str, Any]:
@@ -58,8 +58,6 @@ def _as_bin(row: Row) -> Bin:
             "a row has no seq_lengths, so its sequences would run together. Trainer drops that column unless it has "
             "stream.torch.TrainerMixin or remove_unused_columns=False"
         )
-    if "loss_mask" in cells and "seq_start_id" not in cells:
-        raise DataError("a row has seq_lengths and a loss_mask, which would be ignored; give labels instead")
     try:
         return bin_of(cells)
     except KeyError as error:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tokenizers
 from folder_kit import interrupted, write_inputs
 from support import jsonl, run, sequences
 
@@ -150,6 +151,36 @@ def test_ids_of_different_tokenizers_are_not_mixed(caplog):
         stream.pack_to_folder_sync("b", "c", pack_size=64, append=True)
     assert len(sequences(stream.pack(["a", "b"], pack_size=64, shape="input_ids"))) == 160
     assert "taken as they are" in caplog.text
+
+
+def test_short_ids_are_not_mixed_with_those_of_a_large_vocabulary():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(70_000)}, "0"))
+    words.save("large.json")
+    large = {"tokenizer": "large.json", "eos": "1"}
+    file(name="short.bin"), file(name="wide.bin", **large), file(name="wide.parquet", **large)
+    for inputs in (["short.bin", "wide.bin"], ["wide.parquet", "short.bin"]):
+        with pytest.raises(
+            stream.DataError, match=r"short\.bin has the 16-bit ids .* wide\.\w+ has (32-bit|.* 70,000)"
+        ):
+            list(stream.pack(inputs, pack_size=64))
+        assert len(sequences(stream.pack(inputs, pack_size=64, shape="input_ids"))) == 160
+    mix = [stream.RecipeSource("old", "short.bin"), stream.RecipeSource("new", "texts.jsonl")]
+    with pytest.raises(stream.DataError, match="this run has a vocabulary of 70,000"):
+        list(stream.pack(stream.Recipe(mix, pack_size=64, **large)))
+    assert len(sequences(stream.pack(stream.Recipe(mix, pack_size=64, tokenizer="bytes")))) == 160
+
+
+def test_rows_of_which_only_some_have_labels_are_noted():
+    texts, pairs = file(name="t.jsonl"), file("pairs.jsonl", "p.jsonl")
+    assert stream.pack_to_file_sync([texts, pairs], "b.jsonl", pack_size=100).records_noted == {"late-mask": 80}
+    assert not stream.pack_to_file_sync([pairs, texts], "c.jsonl", pack_size=100).records_noted
+    shown = run("pack", texts, pairs, "--pack-size", "100")
+    assert b"only some rows have labels" in shown.stderr
+
+
+def test_a_file_has_no_validation_split_to_inspect():
+    shown = run("inspect", file(), "--split", "validation")
+    assert shown.returncode == 2 and b"only a folder" in shown.stderr
 
 
 def test_an_output_can_be_appended_to_another():

@@ -149,6 +149,7 @@ def test_trainer_keeps_the_boundaries_of_rows_from_datasets_or_is_refused(tmp_pa
         ({"input_ids": [1, 2], "seq_lengths": [3]}, "do not add up"),
         ({"input_ids": [1, 2], "seq_start_id": [0]}, "no loss_mask"),
         ({"input_ids": [1, 2], "seq_lengths": [2], "loss_mask": [0, 1]}, "would be ignored"),
+        ({"input_ids": [1, 2], "seq_lengths": [2], "completion_mask": [0, 1]}, "completion_mask would be ignored"),
     ],
 )
 def test_a_row_that_is_no_bin_is_refused(row, complaint):
