@@ -29,6 +29,7 @@ from stream.stored.state import Buffers, Ledger, RunState, TokenizerFacts, as_be
 from stream.threads import Job
 from stream.tokenizer.loading import begin_loading, load_tokenizer
 from stream.tokenizer.model_files import ModelFiles, find_model_files
+from stream.tokenizer.template_files import read_templates
 
 if TYPE_CHECKING:
     from stream.tokenizer.tokenizer import Tokenizer
@@ -123,12 +124,17 @@ class Run(Context):
         return self._loading.result()
 
     def tokenizer_for_workers(self) -> tuple[ModelFiles | None, Any]:
-        """Its files, so that none has to find them, and the name of the engine."""
-        if self._loading and (tokenizer := self.tokenizer()):
-            self.accept(identity_of(tokenizer, self.settings))
-            return tokenizer.files, tokenizer.engine.name
-        name = self.settings.tokenizer
-        return None if name is None else find_model_files(name), self.settings.engine
+        """Its files with every source's template, so that no worker has to find them, and the name of the engine."""
+        if self.settings.tokenizer is None:
+            return None, self.settings.engine
+        tokenizer = self.tokenizer() if self._loading else None
+        files = tokenizer.files if tokenizer else find_model_files(self.settings.tokenizer)
+        for settings in (self.settings, *self.sources.values()):
+            read_templates(files, settings)
+        if tokenizer is None:
+            return files, self.settings.engine
+        self.accept(identity_of(tokenizer, self.settings))
+        return files, tokenizer.engine.name
 
     def _begin_loading(self) -> "Job[Tokenizer | None]":
         def checked() -> "Tokenizer | None":

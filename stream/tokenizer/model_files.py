@@ -20,6 +20,8 @@ class ModelFiles:
     folder: Path | None = None
     # What tokenizer_config.json holds, or the same facts from a transformers tokenizer.
     config: dict[str, Any] = field(default_factory=dict)
+    # The template files that the run has read. One may be a pipe, or be edited before workers start.
+    template_texts: dict[Path, str] = field(default_factory=dict, compare=False)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A config file of the model's folder; empty where there is none."""

@@ -3,26 +3,32 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stream.errors import SettingsError
 from stream.settings import Settings
 from stream.tokenizer.model_files import ModelFiles
-from stream.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from stream.tokenizer.tokenizer import Tokenizer
 
 DEFAULT = "default"
 TOOL_USE = "tool_use"
 
 
-def find_templates(tokenizer: Tokenizer, settings: Settings) -> dict[str, str]:
+def find_templates(tokenizer: "Tokenizer", settings: Settings) -> dict[str, str]:
+    return read_templates(tokenizer.files, settings)
+
+
+def read_templates(files: ModelFiles, settings: Settings) -> dict[str, str]:
     """The texts of the default template and of the one for records with tools, as far as they exist."""
     if settings.chat_template is not None:
-        return {DEFAULT: _read(Path(settings.chat_template).expanduser(), "--chat-template ")}
-    stored = _stored(tokenizer.files)
+        return {DEFAULT: _read(files, Path(settings.chat_template).expanduser(), "--chat-template ")}
+    stored = _stored(files)
     return {name: stored[name] for name in (DEFAULT, TOOL_USE) if isinstance(stored.get(name), str)}
 
 
-def template_fingerprint(tokenizer: Tokenizer, settings: Settings) -> str | None:
+def template_fingerprint(tokenizer: "Tokenizer", settings: Settings) -> str | None:
     """A digest of the templates that the run would use, if it has any."""
     templates = find_templates(tokenizer, settings)
     return hashlib.sha256(json.dumps(templates).encode()).hexdigest() if templates else None
@@ -32,7 +38,7 @@ def _stored(files: ModelFiles) -> dict[str, Any]:
     if files.folder:
         extra = files.folder / "additional_chat_templates" / f"{TOOL_USE}.jinja"
         paths = {DEFAULT: files.folder / "chat_template.jinja", TOOL_USE: extra}
-        if found := {name: _read(path) for name, path in paths.items() if path.exists()}:
+        if found := {name: _read(files, path) for name, path in paths.items() if path.exists()}:
             return found
     entry = files.config.get("chat_template") or files.read_json("chat_template.json").get("chat_template")
     if isinstance(entry, list):
@@ -40,8 +46,10 @@ def _stored(files: ModelFiles) -> dict[str, Any]:
     return entry if isinstance(entry, dict) else {DEFAULT: entry}
 
 
-def _read(path: Path, flag: str = "") -> str:
+def _read(files: ModelFiles, path: Path, flag: str = "") -> str:
+    if path in files.template_texts:
+        return files.template_texts[path]
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return files.template_texts.setdefault(path, path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise SettingsError(f"{flag}{path}: cannot read the template: {error}") from error

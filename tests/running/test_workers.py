@@ -16,6 +16,7 @@ import anyio
 import folder_kit
 import psutil
 import pytest
+from public_kit import TEMPLATE, assistant, user
 from support import jsonl, own_threads, rows, run, sequences, started, wait_until
 
 import stream
@@ -270,6 +271,31 @@ def test_auto_changes_to_workers_halfway_and_prepare_still_sees_every_record(cap
         spread = rows(stream.pack(until_workers_have_packed(), prepare=first_of_each(), workers="auto", **BYTES))
     assert "starting 4 workers" in caplog.text
     assert spread == rows(stream.pack(given, prepare=first_of_each(), **BYTES))
+
+
+@pytest.mark.usefixtures("big_machine")
+def test_workers_that_start_late_use_the_template_that_the_run_began_with(monkeypatch):
+    def until_workers_have_packed():
+        while not any(name == "streampack-receive" for name in own_threads()) or next(after) < 20:
+            yield from [{"messages": [user("q"), assistant("a")]}] * 20
+
+    def edited_first(*_):
+        template.write_text("edited" + TEMPLATE)
+        return True
+
+    (template := Path("t.jinja")).write_text(TEMPLATE)
+    after = itertools.count()
+    monkeypatch.setattr(sizing.Pace, "has_long_to_go", edited_first)
+    monkeypatch.setattr(spreading, "usable_cores", lambda: 3)
+    packed = stream.pack(until_workers_have_packed(), chat_template=template, workers="auto", **BYTES)
+    assert len(set(map(tuple, sequences(packed)))) == 1
+
+
+def test_a_template_may_come_through_a_pipe():
+    Path("a.jsonl").write_bytes(jsonl([{"messages": [user("q"), assistant("a")]}]))
+    flags = "pack", "a.jsonl", *FLAGS, "--chat-template=/dev/stdin"
+    alone, spread = (run(*flags, f"--workers={count}", input=TEMPLATE.encode()).stdout for count in (0, 1))
+    assert alone == spread != b""
 
 
 @pytest.mark.usefixtures("big_machine")
