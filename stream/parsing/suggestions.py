@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from stream.parsing.fields import Record
@@ -12,6 +13,7 @@ from stream.parsing.spellings import CONTENT_KEYS, PAIR_KEYS, ROLE_KEYS
 _PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "source", "src")
 _ANSWERS = ("completion", "answer", "response", "solution", "output", "target", "tgt")
 _DEEPEST = 3
+_TO_ROWS = ". as $table | first(.[]) | keys_unsorted[] as $row | $table | map_values(.[$row])"
 _GENERAL = "name yours with --text-field, --prompt-field and --completion-field, or --messages-field"
 
 
@@ -19,6 +21,10 @@ def suggestion_for(record: Record) -> str:
     fields = dict(_fields(record, "", _DEEPEST))
     if turns := next((path for path, value in fields.items() if _is_conversation(value)), None):
         return f"try --messages-field {turns!r}"
+    if _is_conversation([record]):
+        return "if it is one turn of a list, pipe the file through: jq -c '{messages: .}'"
+    if _is_by_column(record):
+        return f"if each field is a whole column, pipe the file through: jq -c {shlex.quote(_TO_ROWS)}"
     if query := _unwrapping(record):
         return f"if it is a list of records, pipe the file through: jq -c {shlex.quote(query)}"
     texts = {path: value for path, value in fields.items() if isinstance(value, str)}
@@ -43,8 +49,22 @@ def _fields(record: Record, prefix: str, depth: int) -> Iterator[tuple[str, Any]
 
 
 def _is_conversation(value: Any) -> bool:
+    if isinstance(value, str) and value.startswith("["):  # As a table's cell holds one.
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
     keys = value[0].keys() if isinstance(value, list) and value and isinstance(value[0], dict) else set()
     return bool(keys & set(ROLE_KEYS) and keys & set(CONTENT_KEYS)) or any(pair <= keys for pair in PAIR_KEYS)
+
+
+def _is_by_column(record: Record) -> bool:
+    """As pandas' `to_json` and datasets' `to_dict` give a table: each column by row number, or as a list."""
+    first, *others = list(record.values()) or [None]
+    if isinstance(first, dict):
+        is_numbered = bool(first) and all(map(str.isdecimal, first))
+        return is_numbered and all(isinstance(each, dict) and each.keys() == first.keys() for each in others)
+    lists = [each for each in record.values() if isinstance(each, list) and each]
+    are_alike = len(lists) == len(record) > 1 and len(set(map(len, lists))) == 1
+    return are_alike and any(isinstance(each[0], str) for each in lists)
 
 
 def _unwrapping(record: Record) -> str | None:
@@ -53,7 +73,7 @@ def _unwrapping(record: Record) -> str | None:
     if len(values) > 1 and all(isinstance(each, dict) and each.keys() == values[0].keys() for each in values):
         return ".[]"
     sizes = {key: len(str(value)) for key, value in record.items()}
-    key = max(sizes, key=sizes.__getitem__, default=None)
+    key = "train" if isinstance(record.get("train"), list) else max(sizes, key=sizes.__getitem__, default=None)
     if key is None or len(key) > 60 or not (isinstance(items := record[key], list) and items):
         return None
     path = f".{key}[]" if re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII) else f".[{json.dumps(key)}][]"

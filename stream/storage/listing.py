@@ -35,6 +35,8 @@ def patterns_of(source: Any) -> list[str] | None:
         return [os.fspath(source)]
     if isinstance(source, list | tuple) and source and all(isinstance(each, str | os.PathLike) for each in source):
         return [os.fspath(each) for each in source]
+    if isinstance(source, set | frozenset) and source and all(isinstance(each, str | os.PathLike) for each in source):
+        return sorted(map(os.fspath, source))  # Its own order differs between processes, and so between shards.
     if isinstance(source, Mapping | bytes) or not (isinstance(source, Iterable | AsyncIterable) or is_queue(source)):
         kinds = "paths, an iterable of dicts, or a function of a cursor"
         advice = "; choose one of its splits" * type(source).__name__.endswith("DatasetDict")

@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 # By the file's name: its format, what transformers needs to read it, and code that loads it from the folder `m`.
 _FORMATS = {
     "tekken*.json": (
-        "Mistral's tekken format",
+        "Mistral's tekken format (use transformers 5 to convert it, and then --bos for plain text)",
         "mistral-common",
         "from transformers.integrations.mistral import convert_tekken_tokenizer as load; t = load('{folder}/{name}')",
     ),

@@ -22,6 +22,7 @@ PACK = ["pack", "--tokenizer", "bytes", "--pack-size", 999]
         ({"doc": {"title": "a long title", "text": "a"}}, "--text-field 'doc.text'"),
         ({"Question": "q", "Answer": "a"}, "--prompt-field 'Question' --completion-field 'Answer'"),
         ({"prompt": "q", "response": "a"}, "--prompt-field 'prompt' --completion-field 'response'"),
+        ({"id": "1", "talk": json.dumps([user("q"), assistant("a")])}, "--messages-field 'talk'"),
         ({"data": {"dialogue": [user("q"), assistant("a")]}}, "--messages-field 'data.dialogue'"),
     ],
 )
@@ -36,6 +37,7 @@ def test_an_unknown_schema(file, record, flags):
     [
         ({"version": "1.0", "data": [{"text": "a"}, {"text": "b"}]}, ".data[]"),
         ({"my rows": ["a", "b"]}, '{text: .["my rows"][]}'),
+        ({"train": [{"text": "a"}, {"text": "b"}], "test": [{"text": "c" * 99}]}, ".train[]"),
         ({"1": {"text": "a"}, "2": {"text": "b"}}, ".[]"),
     ],
 )
@@ -46,6 +48,21 @@ def test_records_under_one_key(file, document, query):
     if shutil.which("jq"):
         unwrapped = subprocess.check_output([*command, path])
         assert json.loads(run(*PACK, input=unwrapped).stdout)["input_ids"] == [97, 256, 98, 256]
+
+
+@pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
+@pytest.mark.parametrize(
+    ("document", "records"),
+    [
+        ({"q": {"0": "a", "1": "b"}, "a": {"0": "c", "1": None}}, [{"q": "a", "a": "c"}, {"q": "b", "a": None}]),
+        ({"q": ["a", "b"], "n": [1, 2]}, [{"q": "a", "n": 1}, {"q": "b", "n": 2}]),
+        ([user("q"), assistant("a")], [{"messages": [user("q"), assistant("a")]}]),
+    ],
+)
+def test_a_table_by_columns_and_a_bare_list_of_turns(file, document, records):
+    path = file(json.dumps(document).encode())
+    command = shlex.split(re.search(r"jq -c '.*'", run(*PACK, path).stderr.decode())[0])
+    assert list(map(json.loads, subprocess.check_output([*command, path]).splitlines())) == records
 
 
 def test_the_id_of_a_dataset_on_the_hub(tmp_path):

@@ -179,6 +179,11 @@ def test_a_folder_leaves_them_out_and_a_glob_does_not(file, tmp_path, caplog):
     assert texts_of(f"{tmp_path}/*") == ["a", "b", "c"]
 
 
+def test_a_set_of_paths_is_read_in_one_order(file):
+    names = list("abcdefghij")
+    assert texts_of({file(name.encode(), f"{name}.txt") for name in names}) == names
+
+
 @given(st.sampled_from([*list(SAVED)[:-2], "a.txt"]), st.integers(1, 40))
 def test_where_the_chunks_are_cut_never_matters(name, size):
     content = SAVED.get(name, PROSE.replace("\n", "\r\n").encode()) * 5
