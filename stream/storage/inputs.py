@@ -4,10 +4,12 @@ import logging
 import os
 import re
 from collections.abc import AsyncIterable, Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from stream.errors import printable
+from stream.errors import DataError, printable
+from stream.storage.compression import decompressed
 from stream.storage.paths import is_url
 
 log = logging.getLogger("stream")
@@ -18,6 +20,8 @@ UNDER_WAY = r"\.(tmp|temp|part|partial|incomplete|inprogress|crdownload|_COPYING
 # A file of one of an output folder's parts.
 PART_NAME = re.compile(r"(part|validation)(-\d{5,}-of-\d{5,})?-\d{5,}\.(jsonl\.zst|parquet|npy|bin|idx|sums)$")
 
+# bz2 gives nothing before it has a whole block.
+_FIRST_BLOCK_BYTES = 1 << 20
 _COMPRESSED = re.compile(r"\.(zstd?|gz|bz2|xz)$", re.IGNORECASE)
 _DATA_NAME = re.compile(r"\.(jsonl?|ndjson|jsonlines|parquet|pq|zstd?|gz|bz2|xz)$", re.IGNORECASE)
 _NOT_DATA_NAME = re.compile(rf"^\.|^dataset_infos?\.json$|\.md$|{UNDER_WAY}", re.IGNORECASE)
@@ -54,13 +58,25 @@ def is_data(name: str, read_start: Any, *, quiet: bool = False) -> bool:
     """Whether a file found in a folder is to be read: by its name, or failing that by its first bytes."""
     base = os.path.basename(name)
     is_named = _DATA_NAME.search(base) or PART_NAME.match(base)
-    if not _NOT_DATA_NAME.search(base) and (is_named or _DATA_START.match(read_start(name))):
+    if not _NOT_DATA_NAME.search(base) and (
+        not _is_compressed_text(name, read_start) if is_named else _DATA_START.match(read_start(name))
+    ):
         return True
     if not quiet and not base.startswith((".", "_")):
         is_readable = plain_suffix(name) or name.lower().endswith((".arrow", ".feather"))
         log.warning(
             "%s: not a data file, so not read%s", printable(name), "; name it, or use a glob" * bool(is_readable)
         )
+    return False
+
+
+def _is_compressed_text(name: str, read_start: Any) -> bool:
+    """Such as `urls.txt.gz`, unless it holds JSON. One that shows nothing is left for the reader to judge."""
+    if plain_suffix(name):
+        with suppress(DataError):
+            for start in decompressed(iter([read_start(name, _FIRST_BLOCK_BYTES)]), name):
+                if start.strip():
+                    return not _DATA_START.match(start)
     return False
 
 

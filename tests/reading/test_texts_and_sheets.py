@@ -1,5 +1,6 @@
 """Plain text, CSV and TSV, as people save them."""
 
+import bz2
 import codecs
 import csv
 import gzip
@@ -177,6 +178,13 @@ def test_a_folder_leaves_them_out_and_a_glob_does_not(file, tmp_path, caplog):
     file(b"a", "a.txt"), file(b"text\nb", "b.csv"), file(jsonl([{"text": "c"}]), "c.jsonl")
     assert texts_of(tmp_path) == ["c"] and caplog.text.count("name it, or use a glob") == 2
     assert texts_of(f"{tmp_path}/*") == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [("gz", gzip.compress), ("bz2", bz2.compress)])
+def test_a_folder_leaves_out_compressed_ones_too_unless_they_hold_json(file, tmp_path, caplog, suffix, compress):
+    file(compress(b"a"), f"a.txt.{suffix}"), file(compress(jsonl([{"text": "b"}])), f"b.txt.{suffix}")
+    assert texts_of(tmp_path) == ["b"] and caplog.text.count("name it, or use a glob") == 1
+    assert texts_of(f"{tmp_path}/*") == ["a", "b"]
 
 
 def test_a_set_of_paths_is_read_in_one_order(file):
