@@ -130,13 +130,21 @@ class SheetFramer:
         found = [each for delimiter in _DELIMITERS for each in _possible_headers(head, delimiter)]
         known = [each for each in found if not self._known.isdisjoint(each.names)]
         header = min(known or found, key=lambda each: (each.start, -_filled(each.cells), -len(each.cells)))
-        if not known and _filled(header.cells) == 1:
-            second = next(filter(_has_ink, head[header.start + 1 :]), "")
-            if any(_filled(next(csv.reader([second], delimiter=each), [])) > 1 for each in _DELIMITERS):
-                cause = f"{excerpt(head[header.start].strip())} is no header of a known column"
-                advice = "if it is a title, remove it, or name the column below it with --text-field or its kin"
-                raise DataError(f"{cause}; {advice}", self._name, self._first + header.start)
+        if doubt := self._doubt_of(header, head, is_known=bool(known)):
+            raise DataError(f"{excerpt(head[header.start].strip())} {doubt}", self._name, self._first + header.start)
         return header if len(header.cells) > 1 else _Header(header.start, _NO_DELIMITER, header.cells)
+
+    def _doubt_of(self, header: _Header, head: list[str], *, is_known: bool) -> str | None:
+        """Why the header may be a title, with the real one below it."""
+        second, width = next(filter(_has_ink, head[header.start + 1 :]), ""), _filled(header.cells)
+        rows = [cells for each in _DELIMITERS if _filled(cells := next(csv.reader([second], delimiter=each), [])) > 1]
+        has_rival = any(_name_of(cell) in self._known for cells in rows for cell in cells)
+        if not is_known and ((width == 1 and rows) or (width <= _TITLE_CELLS and has_rival)):
+            advice = "if it is a title, remove it, or name the column below it with --text-field or its kin"
+            return f"is no header of a known column; {advice}"
+        if len(header.cells) == 1 and has_rival:
+            return "may be a title or the header; remove it if it is a title, or else put the next line in quotes"
+        return None
 
     def _record(self, cells: list[str]) -> Raw | None:
         if not _filled(cells):

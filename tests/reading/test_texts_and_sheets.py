@@ -115,6 +115,8 @@ def test_a_fine_tuning_table_packs_as_its_records_do(file):
         (b'id\ttext\n1\t"Hi, he said\n2\tb\n3\tit is 12"\n', "line 2: a quote joins 3 lines"),
         (b"Text,text\na,b\n", "two columns are named 'text'"),
         (b"Our questions\nq,a\n1,2\n", "line 1: 'Our questions' is no header.* title"),
+        (b"Exported,2026\nid,text\n1,a\n", "line 1: 'Exported,2026' is no header.* title"),
+        (b"Text\nid,text\n1,a\n", "line 1: 'Text' may be a title"),
         (b"text\ncaf\xe9\n", "line 2: bad UTF-8.*save the file as UTF-8"),
         ("text\na\n".encode("utf-16"), "UTF-16"),
         (b"PK\x03\x04....", "save it as CSV"),
