@@ -276,6 +276,7 @@ def test_a_turn_stored_as_an_arrow_map_is_an_object():
     assert packed(parquet(table)).shown() == [shown(record)]
 
 
+@pytest.mark.skipif(pa.array([{"b": 1, "a": 1}]).type.names != ["b", "a"], reason="this pyarrow sorts a tool's keys")
 @pytest.mark.parametrize("store", [parquet, lambda table: written(table.to_pylist())], ids=["parquet", "jsonl"])
 def test_the_nulls_that_arrow_adds_are_left_out(store):
     other = chat(user("Hi", name="Ann"), assistant("Hello", weight=1), tools=None, label=True)

@@ -207,6 +207,7 @@ def test_an_id_far_above_the_token_count_is_not_narrowed(saved, tmp_path):
     assert sequences(stream.BinReader(tmp_path / "out.bin")) == [[0, 70_000]]
 
 
+@pytest.mark.skipif(tokenizers.__version__ in ("0.22.0", "0.22.1"), reason="the library takes minutes to load these")
 def test_nfkc_with_a_hundred_thousand_added_tokens(saved):
     extra = [added(257 + n, f"<ｔ{n}>", normalized=True, special=n % 2 == 0) for n in range(100_000)]
     folder, definition = saved(normalizer={"type": "NFKC"}, added_tokens=[added(256, "<e>", special=True), *extra])
