@@ -24,13 +24,19 @@ from stream.parsing.preferences import (
 from stream.parsing.switches import is_on, weight_of
 from stream.parsing.tools import drop_stray_nulls, read_tools
 from stream.parsing.turns import TurnReader
-from stream.parsing.values import first_key, plain_copy, unless_ignored, unpacked, wrong_type
+from stream.parsing.values import (
+    PRINTED_TURNS_ADVICE,
+    first_key,
+    is_printed_turns,
+    plain_copy,
+    unless_ignored,
+    unpacked,
+    wrong_type,
+)
 from stream.settings import Settings, Shape
 
 _TURNS_KEYS = {"messages": "messages", "sharegpt": "conversations"}
 _STORED_TURNS = re.compile(r'\s*(\[\s*)?\{\s*"(role|from|content|value)"')
-# As pandas and datasets write a conversation into a CSV.
-_PRINTED_TURNS = re.compile(r"\[\{'(role|from|content|value)': .*\}\]\Z", re.DOTALL)
 
 
 class FineTuningReader:
@@ -95,7 +101,7 @@ class FineTuningReader:
             return Exchange(self._prompt(record, shape), required(record, "output", str))
         prompt = self._prompt(record, shape)
         answer = required(record, settings.completion_field or "completion", str, list, flag="--completion-field")
-        _refuse_printed_turns(prompt, answer)
+        _refuse_printed_turns(*([prompt] if settings.converts_to_chat else [prompt, answer]))
         # A text that only looks like turns stays text, unless the record is a conversation in any case.
         if asked := self._stored_turns(prompt) if isinstance(prompt, str) else prompt:
             if said := self._stored_turns(answer):
@@ -259,11 +265,8 @@ class FineTuningReader:
 
 
 def _refuse_printed_turns(*sides: Any) -> None:
-    for side in sides:
-        if not (isinstance(side, str) and _PRINTED_TURNS.match(side)):
-            return
-    cause = f"the turns are as Python prints them, which is not JSON: {excerpt(sides[0])}"
-    raise BadRecord("invalid-json", f"{cause}; save the data as JSONL or Parquet")
+    if all(map(is_printed_turns, sides)):
+        raise BadRecord("invalid-json", f"{PRINTED_TURNS_ADVICE}: {excerpt(sides[0])}")
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from stream.parsing.fields import Record, keys_found, required
 from stream.parsing.fine_tuning import FineTuningReader
 from stream.parsing.input_ids import has_mask, read_input_ids
 from stream.parsing.shapes import FINE_TUNING, has_shape, shape_of, unknown_shape
+from stream.parsing.suggestions import advice_for_a_table
 from stream.reading.packed import PackedSequence
 from stream.settings import Settings, Shape
 
@@ -80,10 +81,15 @@ class Parser:
                 detail = f"its shape is {own}, and the run's is {shape}; pack them apart; {keys_found(record)}"
                 raise BadRecord("missing-field", detail)
             shape = own
-        if shape == "text":
-            text: str = required(record, self._settings.text_field or "text", str, flag="--text-field")
-            return text
-        return read_input_ids(record) if shape == "input_ids" else reader.read(record, shape)
+        try:
+            if shape == "text":
+                text: str = required(record, self._settings.text_field or "text", str, flag="--text-field")
+                return text
+            return read_input_ids(record) if shape == "input_ids" else reader.read(record, shape)
+        except BadRecord as bad:
+            if bad.reason == "wrong-type" and (advice := advice_for_a_table(record)):
+                raise BadRecord(bad.reason, f"{bad.detail}; {advice}") from None
+            raise
 
 
 class Opening(NamedTuple):
@@ -130,7 +136,7 @@ def _decode_leniently(raw: bytes) -> dict[str, Any]:
             lone_returns = error.doc[error.pos - 1] == "\r"
             cause += "; lines must end in LF or CRLF, not CR" if lone_returns else "; each record needs its own line"
         elif error.pos == 0:
-            cause += "; a text or a table needs the suffix .txt, .csv or .tsv"
+            cause += "; a text or a table needs the suffix .txt, .csv or .tsv, and --txt-record if it begins as JSON"
         raise BadRecord("bad-json", f"bad JSON: {cause}") from None
     except ValueError as error:  # An integer of thousands of digits.
         raise BadRecord("bad-json", f"bad JSON: {error}") from None

@@ -9,11 +9,13 @@ from typing import Any
 
 from stream.parsing.fields import Record
 from stream.parsing.spellings import CONTENT_KEYS, PAIR_KEYS, ROLE_KEYS
+from stream.parsing.values import PRINTED_TURNS_ADVICE, is_printed_turns
 
 _PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "source", "src")
 _ANSWERS = ("completion", "answer", "response", "solution", "output", "target", "tgt")
 _DEEPEST = 3
 _TO_ROWS = ". as $table | first(.[]) | keys_unsorted[] as $row | $table | map_values(.[$row])"
+_TO_NAMED_CELLS = '.columns as $names | .data[] | [$names, .] | transpose | map({"\\(.[0])": .[1]}) | add'
 _GENERAL = "name yours with --text-field, --prompt-field and --completion-field, or --messages-field"
 
 
@@ -21,13 +23,15 @@ def suggestion_for(record: Record) -> str:
     fields = dict(_fields(record, "", _DEEPEST))
     if turns := next((path for path, value in fields.items() if _is_conversation(value)), None):
         return f"try --messages-field {turns!r}"
+    if any(map(is_printed_turns, fields.values())):
+        return PRINTED_TURNS_ADVICE
     if _is_conversation([record]):
         return "if it is one turn of a list, pipe the file through: jq -c '{messages: .}'"
-    if _is_by_column(record):
-        return f"if each field is a whole column, pipe the file through: jq -c {shlex.quote(_TO_ROWS)}"
-    if query := _unwrapping(record):
-        return f"if it is a list of records, pipe the file through: jq -c {shlex.quote(query)}"
+    if advice := advice_for_a_table(record):
+        return advice
     texts = {path: value for path, value in fields.items() if isinstance(value, str)}
+    if query := _unwrapping(record, max(map(len, texts.values()), default=0)):
+        return f"if it is a list of records, pipe the file through: jq -c {shlex.quote(query)}"
     by_name = {path.rpartition(".")[2].lower(): path for path in reversed(texts)}
     prompt, answer = (
         next((by_name[name] for name in names if name in by_name), None) for names in (_PROMPTS, _ANSWERS)
@@ -37,6 +41,13 @@ def suggestion_for(record: Record) -> str:
     if longest := by_name.get("text") or max(texts, key=lambda path: len(texts[path]), default=None):
         return f"try --text-field {longest!r}, or name a pair with --prompt-field and --completion-field"
     return _GENERAL
+
+
+def advice_for_a_table(record: Record) -> str | None:
+    """For a whole table in one object. pandas' `orient="split"` sets its names apart from its rows."""
+    is_split = all(isinstance(record.get(key), list) for key in ("columns", "data"))
+    query = _TO_NAMED_CELLS if is_split else _TO_ROWS if _is_by_column(record) else None
+    return query and f"if it is a whole table, pipe the file through: jq -c {shlex.quote(query)}"
 
 
 def _fields(record: Record, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
@@ -67,12 +78,13 @@ def _is_by_column(record: Record) -> bool:
     return are_alike and any(isinstance(each[0], str) for each in lists)
 
 
-def _unwrapping(record: Record) -> str | None:
-    """A query of `jq` for the records within, where those are most of it."""
+def _unwrapping(record: Record, longest_text: int) -> str | None:
+    """A query of `jq` for the records within, where those outweigh any text beside them."""
     values = list(record.values())
     if len(values) > 1 and all(isinstance(each, dict) and each.keys() == values[0].keys() for each in values):
         return ".[]"
-    sizes = {key: len(str(value)) for key, value in record.items()}
+    sizes = {key: len(str(value)) for key, value in record.items() if isinstance(value, list)}
+    sizes = {key: size for key, size in sizes.items() if size > longest_text}
     key = "train" if isinstance(record.get("train"), list) else max(sizes, key=sizes.__getitem__, default=None)
     if key is None or len(key) > 60 or not (isinstance(items := record[key], list) and items):
         return None

@@ -1,5 +1,6 @@
 """JSON values from a record: decoding those that are nested in strings, and naming those of the wrong type."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,8 @@ from stream.errors import BadRecord, excerpt
 
 # Far below Python's own limit, so that no later step fails or succeeds according to how deep the stack is.
 _DEEPEST_NESTING = 100
+_PRINTED_TURNS = re.compile(r"\[\{'(role|from|content|value)': .*\}\]\Z", re.DOTALL)
+PRINTED_TURNS_ADVICE = "save the data as JSONL or Parquet, since its turns are as Python prints them, which is not JSON"
 
 
 def first_key(holder: dict[str, Any], keys: Iterable[str]) -> str | None:
@@ -32,6 +35,11 @@ def unpacked(value: Any, name: str) -> Any:
     if not isinstance(value, str):
         return value
     return parse_json(value, name) if value.strip() else None
+
+
+def is_printed_turns(value: Any) -> bool:
+    """As pandas and datasets write a conversation into a CSV."""
+    return isinstance(value, str) and bool(_PRINTED_TURNS.match(value))
 
 
 def plain_copy(value: object) -> Any:

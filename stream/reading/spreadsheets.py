@@ -20,6 +20,8 @@ _NO_DELIMITER = "\ud800"
 _HEAD_LINES = 30
 # A line above the header is a title only if it has no more cells than this, as "Exported,2026-01-01" has.
 _TITLE_CELLS = 2
+# A number or a sentence, which seldom names a column.
+_LIKE_DATA = re.compile(r"[-\d.,:/]+\Z|\S+\s+\S+\s+\S")
 _EXCEL_HINT = re.compile(r'"?sep=."?[,;\t]*\n', re.IGNORECASE)
 
 
@@ -60,6 +62,8 @@ class SheetFramer:
         self._awaited = 0
         self._header: _Header | None = None
         self._keys: list[str] = []
+        # The header's cells, with any empty ones at its end.
+        self._width = 0
         self._names: set[str] = set()
         # Each key of a record, with the place of its cell and whether it stays when that is empty.
         self._columns: list[tuple[str, int, bool]] = []
@@ -135,16 +139,21 @@ class SheetFramer:
         return header if len(header.cells) > 1 else _Header(header.start, _NO_DELIMITER, header.cells)
 
     def _doubt_of(self, header: _Header, head: list[str], *, is_known: bool) -> str | None:
-        """Why the header may be a title, with the real one below it."""
-        second, width = next(filter(_has_ink, head[header.start + 1 :]), ""), _filled(header.cells)
-        rows = [cells for each in _DELIMITERS if _filled(cells := next(csv.reader([second], delimiter=each), [])) > 1]
-        has_rival = any(_name_of(cell) in self._known for cells in rows for cell in cells)
-        if not is_known and ((width == 1 and rows) or (width <= _TITLE_CELLS and has_rival)):
-            advice = "if it is a title, remove it, or name the column below it with --text-field or its kin"
-            return f"is no header of a known column; {advice}"
-        if len(header.cells) == 1 and has_rival:
+        """Why the header may be a title, with the real one below it, or a record of a table that has none."""
+        below = list(filter(_has_ink, head[header.start + 1 :])) or [""]
+        unknown = "is no header of a known column"
+        if not is_known and _filled(header.cells) == 1 and _as_rows(below[0]):
+            return f"{unknown}; if it is a title, remove it, or name the column below it with --text-field or its kin"
+        is_read = is_known or any(keys.intersection(header.names) for keys in self._choose(header.names))
+        if not is_read and (any(map(self._may_be_header, below)) or any(map(_LIKE_DATA.match, header.names))):
+            advice = "if it is a title, remove it; if it is a record, put a header above it"
+            return f"{unknown}; {advice}; or else name one of its columns with --text-field or its kin"
+        if len(header.cells) == 1 and self._may_be_header(below[0]):
             return "may be a title or the header; remove it if it is a title, or else put the next line in quotes"
         return None
+
+    def _may_be_header(self, line: str) -> bool:
+        return any(_name_of(cell) in self._known for cells in _as_rows(line) for cell in cells)
 
     def _record(self, cells: list[str]) -> Raw | None:
         if not _filled(cells):
@@ -156,7 +165,8 @@ class SheetFramer:
         if _name_of(cells[0]) in self._names and sorted(self._keys_of(cells)) == sorted(keys):
             self._take_header(cells)  # A file that was joined on may have its columns in another order.
             return BadRecord("title", "the header comes again", fault=False)
-        if len(cells) < len(keys) or _filled(cells[len(keys) :]):
+        # Even an empty cell too many may have been pushed out by a delimiter in an earlier one.
+        if not len(keys) <= len(cells) <= self._width or _filled(cells[len(keys) :]):
             advice = "a cell that holds a delimiter or a line break must stand in quotes"
             return BadRecord("bad-row", f"it has {len(cells)} cells, and the header {len(keys)}; {advice}")
         return raw_of({key: cells[at] for key, at, stays in self._columns if stays or cells[at]}, self._limit)
@@ -169,7 +179,7 @@ class SheetFramer:
         assert self._header
         tabs = len(self._header.cells) - 1
         is_tsv = self._header.delimiter == "\t"
-        return is_tsv and all(line.count("\t") == tabs and not line.startswith("\t") for line in lines)
+        return is_tsv and all(line.count("\t") == tabs and line[0] != "\t" for line in lines if not line.isspace())
 
     def _keys_of(self, cells: list[str]) -> list[str]:
         names = list(map(_name_of, cells))
@@ -179,6 +189,7 @@ class SheetFramer:
 
     def _take_header(self, cells: list[str]) -> None:
         self._keys = keys = self._keys_of(cells)
+        self._width = len(cells)
         names = [key.casefold() for key in keys]
         main, side = self._choose(keys)
         if twice := sorted(key for key in main | side if key and names.count(key.casefold()) > 1):
@@ -192,6 +203,11 @@ class SheetFramer:
 
 def _name_of(cell: str) -> str:
     return cell.lstrip("\ufeff").strip().casefold()
+
+
+def _as_rows(line: str) -> list[list[str]]:
+    """Its cells, for each delimiter that gives it several."""
+    return [cells for each in _DELIMITERS if _filled(cells := next(csv.reader([line], delimiter=each), [])) > 1]
 
 
 def _joined_rows(count: int) -> BadRecord:

@@ -11,7 +11,7 @@ _FORMATS = {
         "from transformers.integrations.mistral import convert_tekken_tokenizer as load; t = load('{folder}/{name}')",
     ),
     "*.model": (
-        "SentencePiece's format",
+        "SentencePiece's format (without its tokenizer_config.json beside it, plain text will need --bos)",
         "sentencepiece protobuf",
         "from transformers import AutoTokenizer; t = AutoTokenizer.from_pretrained('{folder}')",
     ),

@@ -36,6 +36,7 @@ def test_an_unknown_schema(file, record, flags):
     ("document", "query"),
     [
         ({"version": "1.0", "data": [{"text": "a"}, {"text": "b"}]}, ".data[]"),
+        ({"data": [{"text": "a"}, {"text": "b"}], "meta": {"source": "a crawl", "about": "my own set"}}, ".data[]"),
         ({"my rows": ["a", "b"]}, '{text: .["my rows"][]}'),
         ({"train": [{"text": "a"}, {"text": "b"}], "test": [{"text": "c" * 99}]}, ".train[]"),
         ({"1": {"text": "a"}, "2": {"text": "b"}}, ".[]"),
@@ -55,6 +56,11 @@ def test_records_under_one_key(file, document, query):
     ("document", "records"),
     [
         ({"q": {"0": "a", "1": "b"}, "a": {"0": "c", "1": None}}, [{"q": "a", "a": "c"}, {"q": "b", "a": None}]),
+        ({"text": {"0": "a", "1": "b"}}, [{"text": "a"}, {"text": "b"}]),
+        (
+            {"columns": ["q", 1], "index": [0, 1], "data": [["a", 2], ["b", 3]]},
+            [{"q": "a", "1": 2}, {"q": "b", "1": 3}],
+        ),
         ({"q": ["a", "b"], "n": [1, 2]}, [{"q": "a", "n": 1}, {"q": "b", "n": 2}]),
         ([user("q"), assistant("a")], [{"messages": [user("q"), assistant("a")]}]),
     ],
@@ -63,6 +69,11 @@ def test_a_table_by_columns_and_a_bare_list_of_turns(file, document, records):
     path = file(json.dumps(document).encode())
     command = shlex.split(re.search(r"jq -c '.*'", run(*PACK, path).stderr.decode())[0])
     assert list(map(json.loads, subprocess.check_output([*command, path]).splitlines())) == records
+
+
+def test_turns_as_python_prints_them_are_not_offered_as_a_text(file):
+    said = run(*PACK, file(jsonl([{"dialog": str([user("q"), assistant("a")])}]))).stderr
+    assert b"as Python prints them" in said and b"--text-field" not in said
 
 
 def test_the_id_of_a_dataset_on_the_hub(tmp_path):

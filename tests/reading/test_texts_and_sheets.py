@@ -90,10 +90,22 @@ def test_turns_as_python_prints_them_are_not_trained_as_text(file, key, options)
 
 def test_a_cell_that_spells_a_known_column_does_not_make_its_row_the_header(file):
     path = file(b"id,type,body\n1,text,hello\n2,text,there\n", "a.csv")
-    with pytest.raises(stream.DataError, match=r"line 2: .*text_field='body'"):
+    with pytest.raises(stream.DataError, match=r"line 1: .*name one of its columns with text_field"):
         texts_of(path)
     assert texts_of(path, text_field="Body") == texts_of(path, prepare=lambda row: {"text": row["body"]})
     assert texts_of(path, text_field="body") == ["hello", "there"]
+
+
+def test_a_header_that_looks_like_a_record_is_taken_once_a_column_of_it_is_used(file):
+    path = file(b"2026,What do you think?\n1,a\n", "a.csv")
+    assert texts_of(path, text_field="What do you think?") == ["a"]
+    assert texts_of(path, prepare=lambda row: {"text": row["2026"]}) == ["1"]
+
+
+def test_a_prompt_as_python_prints_it_is_not_made_into_a_turn(file):
+    path = file(sheet([["prompt", "completion"], [[{"role": "user", "content": "q"}], "a"]]), "a.csv")
+    with pytest.raises(stream.DataError, match="as Python prints them"):
+        list(stream.pack(path, chat_template=file(TEMPLATE.encode(), "t.jinja"), **BYTES))
 
 
 def test_a_fine_tuning_table_packs_as_its_records_do(file):
@@ -109,10 +121,15 @@ def test_a_fine_tuning_table_packs_as_its_records_do(file):
     ("content", "cause"),
     [
         (b"id,text\n1,a,b\n", "line 2: it has 3 cells, and the header 2"),
+        (b"id,text,note\n1,Hello, world,\n", "line 2: it has 4 cells, and the header 3"),
         (b"id,text,n\n1,half\nrest,5\n", "line 2: it has 2 cells, and the header 3"),
         (b'id,text\n1,ok\n2,"never\nclosed\n', "line 3: a quoted cell is never closed"),
         (b'id,text\n1,"Hi" he said\n', "line 2: a quoted cell goes on"),
         (b'id\ttext\n1\t"Hi, he said\n2\tb\n3\tit is 12"\n', "line 2: a quote joins 3 lines"),
+        (b'id\ttext\n1\t"Hi, he said\n\n\t\n3\tit is 12"\n', "line 2: a quote joins 4 lines"),
+        (b"Report,Sales,Final\nRegion,EU\nid,text,n\n1,a,2\n", "line 1: 'Report,Sales,Final' is no header.* title"),
+        (b"1,Good\n2,Bad\n", "line 1: '1,Good' is no header.* put a header above it"),
+        (b"The first review\nThe second\n", "line 1: .* put a header above it"),
         (b"Text,text\na,b\n", "two columns are named 'text'"),
         (b"Our questions\nq,a\n1,2\n", "line 1: 'Our questions' is no header.* title"),
         (b"Exported,2026\nid,text\n1,a\n", "line 1: 'Exported,2026' is no header.* title"),
