@@ -131,6 +131,8 @@ def _expand(pattern: str, follow: bool) -> list[Input]:
     is_as_given = follow or os.path.isfile(pattern)  # In a feed, a dataset may be half written.
     saved, inputs = SavedDatasets(matched | walked, _start_of), []
     for name in sorted(matched | walked):
+        if is_as_given and not follow:
+            saved.warn_if_unlisted(name)
         is_wanted = None if is_as_given else saved.holds_rows(name)
         if not (is_wanted or (is_wanted is None and (name in matched or is_data(name, _start_of, quiet=follow)))):
             continue

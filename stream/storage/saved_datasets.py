@@ -35,6 +35,13 @@ class SavedDatasets:
             log.warning("%s", printable(f"{name}: its dataset's {_STATE} does not list it, so not read"))
         return base in listed
 
+    def warn_if_unlisted(self, name: str) -> None:
+        """For a file that is read because it was named, perhaps by a shell's wildcard."""
+        folder, slash, base = name.rpartition("/")
+        if base.endswith(".arrow") and base not in (self._data_files(folder + slash) or [base]):
+            advice = "it may be a cache or an older save, so name the folder instead"
+            log.warning("%s", printable(f"{name} is read, though its dataset's {_STATE} does not list it; {advice}"))
+
     def _listed_in(self, folder: str) -> list[str] | None:
         try:
             listed = [each["filename"] for each in json.loads(self._read(folder + _STATE, 16 << 20))["_data_files"]]

@@ -58,6 +58,8 @@ def test_a_saved_dataset_gives_only_the_files_that_its_state_lists(caplog):
     for pattern in ("saved", "saved/*", "saved/*.arrow", "saved/cache-1f.arrow"):
         assert texts_of(pattern) == TEXTS
     assert "cache-1f.arrow: its dataset's state.json does not list it" in caplog.text
+    caplog.clear()
+    assert texts_of(Path("saved").glob("*.arrow")) == TEXTS * 3 and caplog.text.count("is read, though") == 2
     os.remove("saved/data-00000-of-00001.arrow")
     with pytest.raises(stream.DataError, match=r"00001\.arrow, which is missing"):
         texts_of("saved")
