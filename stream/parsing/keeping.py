@@ -11,7 +11,7 @@ from stream.model.sources import Source, source_of
 from stream.parsing.fields import Record, keys_found, value_at
 from stream.parsing.parser import decode_record
 from stream.reading.framing import Raw
-from stream.reading.objects import is_placeholder
+from stream.reading.objects import stands_for
 from stream.reading.packed import PackedSequence
 from stream.settings import Settings
 
@@ -27,8 +27,13 @@ def with_sources(batch: Batch[Raw], before: Batch[Raw], settings: Settings) -> B
         if settings.keep:
             records = [_fields(raw)] if raw is original else [_fields(raw), _fields(original)]
             found = {path: _first_value(records, path) for path in settings.keep}
-            for path in (path for path, value in found.items() if value is None):
-                notices.append(Notice("not-kept", f"no {path!r}; {keys_found(records[-1])}", [line]))
+            for path, value in found.items():
+                if (kind := stands_for(value)) or value is None:
+                    absent = f"no {path!r}; {keys_found(records[-1])}"
+                    notices.append(
+                        Notice("not-kept", f"{path!r} is a {kind}; make it a string" if kind else absent, [line])
+                    )
+                    found[path] = None
             # A lone surrogate becomes its JSON escape.
             kept = json.dumps(found, ensure_ascii=False, separators=(",", ":"))
             kept = kept.encode(errors="backslashreplace").decode()
@@ -45,8 +50,12 @@ def _fields(raw: Raw) -> Record:
 
 
 def _first_value(records: list[Record], path: str) -> Any:
+    """A placeholder only if no record has a value that JSON can hold."""
+    placeholder = None
     for record in records:
         with suppress(BadRecord):
-            if (value := value_at(record, path)) is not None and not is_placeholder(value):
+            if stands_for(value := value_at(record, path)):
+                placeholder = value
+            elif value is not None:
                 return value
-    return None
+    return placeholder

@@ -10,6 +10,7 @@ import msgspec
 
 from stream.errors import BadRecord, SettingsError
 from stream.reading.framing import Frames, FrameStream, Raw, too_large
+from stream.storage.data_frames import BareRow
 from stream.storage.inputs import has_data_suffix
 from stream.storage.local import CHUNK_BYTES
 from stream.storage.paths import is_url
@@ -28,9 +29,9 @@ def _plain(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else {_PLACEHOLDER: type(value).__name__}
 
 
-def is_placeholder(value: Any) -> bool:
-    """Whether it stands for a Python object that JSON cannot hold."""
-    return isinstance(value, dict) and list(value) == [_PLACEHOLDER]
+def stands_for(value: Any) -> str | None:
+    """If it is the placeholder of a Python object that JSON cannot hold, the name of that object's type."""
+    return str(value[_PLACEHOLDER]) if isinstance(value, dict) and list(value) == [_PLACEHOLDER] else None
 
 
 _encode = json.JSONEncoder(default=_plain, skipkeys=True, separators=(",", ":"), ensure_ascii=False).encode
@@ -44,7 +45,8 @@ def to_raw(record: Any, limit: int) -> Raw:
         and not isinstance(record, Mapping | str | list | tuple | int | float | None)
         and not hasattr(record, "tolist")
     ):
-        advice = "paths cannot follow records" if isinstance(record, os.PathLike) else "give several datasets as a list"
+        several = "several sources are a list of paths alone, or of DataFrames and Datasets that yield dicts"
+        advice = "paths cannot follow records" if isinstance(record, os.PathLike) else several
         return BadRecord("wrong-type", f"a record must be a dict, not a {type(record).__name__}; {advice}")
     try:
         raw = None
@@ -57,6 +59,20 @@ def to_raw(record: Any, limit: int) -> Raw:
     except (ValueError, RecursionError) as error:
         return BadRecord("bad-json", f"the record cannot be expressed as JSON: {error}")
     return raw if len(raw) <= limit else too_large(limit)
+
+
+class RestoredRow(bytes):
+    """A row as it was before Arrow stored it. Checkpoints hold checksums of `stored`: its main columns as read."""
+
+    stored: bytes
+
+
+def restored_raw(raw: Raw, stored: Raw) -> Raw:
+    if isinstance(raw, BadRecord):
+        return raw
+    restored = RestoredRow(raw)
+    restored.stored = stored if isinstance(stored, bytes) else b""
+    return restored
 
 
 def numbered(groups: Iterable[list[Raw]]) -> FrameStream:
@@ -86,7 +102,8 @@ class _Items:
             is_name = isinstance(item, str) and (is_url(item) or os.path.isfile(item) or has_data_suffix(item))
             self._are_paths = is_name or isinstance(item, os.PathLike)
         if not self._are_paths:
-            return to_raw(item, self._limit)
+            raw = to_raw(item, self._limit)
+            return restored_raw(raw, to_raw(item.stored, self._limit)) if isinstance(item, BareRow) else raw
         if not isinstance(item, str | os.PathLike):
             raise SettingsError(f"the source began with a path, and then gave a {type(item).__name__}")
         return NamedPath(os.fsencode(item))

@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 
 from stream.errors import BadRecord, DataError, import_extra
 from stream.reading.framing import Raw
-from stream.reading.objects import to_raw
+from stream.reading.objects import restored_raw, to_raw
 
 PARQUET_MAGIC = b"PAR1"
 _ARROW_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
@@ -20,12 +20,6 @@ _MOST_ROWS = 128
 Restore = Callable[[Any], Any]
 # Given a file's columns: those that may hold the text or tokens, and the others that are to be read.
 ChooseColumns = Callable[[list[str]], tuple[set[str], set[str]]]
-
-
-class RestoredRow(bytes):
-    """A row as it was before Arrow stored it. Checkpoints hold checksums of `stored`: its main columns as read."""
-
-    stored: bytes
 
 
 class _Opened(NamedTuple):
@@ -148,11 +142,7 @@ class _RowEncoder:
         except (ValueError, RecursionError) as error:
             return BadRecord("bad-json", f"bad JSON in a cell of the type arrow.json: {error}")
         raw = to_raw(row | {column: None for column in self._unread if column not in row}, self._limit)
-        if isinstance(raw, BadRecord):
-            return raw
-        restored = RestoredRow(raw)
-        restored.stored = stored if isinstance(stored, bytes) else b""
-        return restored
+        return restored_raw(raw, stored)
 
 
 def _reads_as_text(kind: Any) -> bool:

@@ -13,7 +13,7 @@ from stream.errors import ResumeError, StreamError
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
 from stream.reading.framing import Frames, FrameStream, Raw
-from stream.reading.tables import RestoredRow
+from stream.reading.objects import RestoredRow
 
 Batches = Generator[Batch[Raw], None, None]
 # Is shown the records of all shards.

@@ -38,13 +38,55 @@ def test_splits_are_packed_with_a_warning_or_chosen(caplog):
         texts_of(splits)
 
 
-@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, lambda records: pl.DataFrame(records).to_pandas()])
-def test_a_data_frame_with_gaps(frame, file):
-    calls = [[wrapped({"name": "f", "arguments": {key: "x"}})] for key in "ab"]
-    chats = [chat(user("q"), assistant("a", tool_calls=each)) for each in calls]
-    records = [chats[0] | {"system": "s", "weight": 1.0}, chats[1]]
-    options = {"tokenizer": "bytes", "pack_size": 999, "chat_template": file(TEMPLATE.encode())}
+def calling(arguments):
+    return chat(user("q"), assistant("a", tool_calls=[wrapped({"name": "f", "arguments": arguments})]))
+
+
+@pytest.fixture
+def options(file):
+    return {"tokenizer": "bytes", "pack_size": 999, "chat_template": file(TEMPLATE.encode())}
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        pd.DataFrame,
+        pl.DataFrame,
+        lambda records: pl.DataFrame(records).to_pandas(),
+        datasets.Dataset.from_list,
+        lambda records: datasets.Dataset.from_list(records).to_iterable_dataset(),
+    ],
+)
+def test_a_table_with_gaps(frame, options):
+    records = [calling({"a": "x"}) | {"system": "s", "weight": 1.0}, calling({"b": "x"})]
     assert rows(stream.pack(frame(records), **options)) == rows(stream.pack(records, **options))
     assert texts_of([frame(RECORDS * 30), frame(RECORDS)]) == TEXTS * 31
     with pytest.raises(stream.DataError, match="record 2: field 'text' is null"):
         texts_of(frame([{"text": "a"}, {"text": None}]))
+
+
+def test_a_null_that_no_struct_held_is_meant(options):
+    records = [calling({"a": "x", "b": None})]
+    expected = rows(stream.pack(records, **options))
+    assert expected != rows(stream.pack([calling({"a": "x"})], **options))
+    as_json = datasets.Features({"messages": datasets.List(datasets.Json())})
+    for table in (pd.DataFrame(records), datasets.Dataset.from_list(records, as_json)):
+        assert rows(stream.pack(table, **options)) == expected
+
+
+def test_a_dataset_resumes_a_state_that_was_saved_from_its_rows_with_their_nulls():
+    data = datasets.Dataset.from_list([each | {"meta": {"ab"[at % 2]: 1}} for at, each in enumerate(RECORDS)])
+    options = {"tokenizer": "bytes", "pack_size": 8, "strategy": "sequential"}
+    with stream.pack(list(data), **options) as first:
+        found, state = rows([next(first) for _ in range(9)]), first.state_dict()
+    second = stream.pack(data, **options)
+    second.load_state_dict(state)
+    assert found + rows(second) == rows(stream.pack(RECORDS, **options))
+
+
+def test_a_date_that_cannot_be_kept_is_named():
+    packing = stream.pack(
+        pd.DataFrame({"text": ["a"], "day": [pd.Timestamp(0)]}), tokenizer="bytes", pack_size=8, keep="day"
+    )
+    assert [packed.sources[0].kept for packed in packing] == [{"day": None}]
+    assert "'day' is a Timestamp" in str(packing.stats)
