@@ -3,12 +3,13 @@
 import itertools
 import json
 import logging
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import threading
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -149,6 +150,36 @@ def test_what_cannot_work_says_why():
             stream.Settings(workers=wrong)
 
 
+REMEMBERING = """
+first, seen = {}, set()
+def late(record):
+    if record["id"] >= 1000 and record["text"] not in seen:
+        return seen.add(record["text"]) or record
+def same_again(record):
+    return record if first.setdefault(record["text"][-3:], record["id"]) == record["id"] else None
+"""
+
+
+@pytest.mark.parametrize("name", ["late", "same_again"])
+def test_a_filter_of_duplicates_is_refused_though_its_first_sample_shows_nothing(name):
+    Path("own.py").write_text(REMEMBERING)
+    write_files(records=900)
+    done = run("pack", "in", *FLAGS, "--on-error=skip", f"--prepare=own.py:{name}", "--workers=2")
+    assert done.returncode and b"may remember records" in done.stderr
+
+
+def test_a_module_that_was_changed_after_its_import_is_refused(monkeypatch):
+    Path("shortest.py").write_text("LENGTH = 0\ndef keep(r):\n    return r if len(r['text']) >= LENGTH else None\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    shortest = __import__("shortest")
+    assert rows(stream.pack(texts(9), prepare=shortest.keep, workers=1, **BYTES)) == rows(
+        stream.pack(texts(9), **BYTES)
+    )
+    shortest.LENGTH = 9
+    with pytest.raises(stream.SettingsError, match="changed after its import"):
+        list(stream.pack(texts(9), prepare=shortest.keep, workers=1, **BYTES))
+
+
 def test_a_workers_warning_is_given_once():
     Path("in.jsonl").write_bytes(
         jsonl([{"messages": [{"role": role, "content": "x"} for role in ("user", "assistant")]}])
@@ -220,6 +251,24 @@ def test_nothing_outlives_a_run_that_is_killed():
         process.kill()
         wait_until(lambda: not any(map(is_alive, children)))
         assert process.stderr.read() == b""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs F_SETSIG")
+def test_nor_does_a_worker_that_is_stuck_holding_the_gil():
+    Path("own.py").write_text(
+        "import re\ndef stick(record):\n    if record['id'] == 40:\n        open('stuck', 'w').close()\n"
+        "        re.match('(a+)+$', 'a' * 99 + '!')\n    return record\n"
+    )
+    Path("in.jsonl").write_bytes(jsonl(texts(41)))
+    with started("pack", "in.jsonl", *FLAGS, "--workers=1", "--prepare=own.py:stick") as process:
+        wait_until(Path("stuck").exists)
+        [stuck] = workers_of(process.pid)
+        process.kill()
+        try:
+            wait_until(lambda: not is_alive(stuck))
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                stuck.kill()
 
 
 def test_a_killed_worker_is_reported():
@@ -304,6 +353,15 @@ def test_auto_is_none_for_a_shard_or_code_that_may_keep_state(caplog, options):
     write_files(40, 1)
     with caplog.at_level(logging.INFO, "stream"):
         assert sequences(stream.pack("in", workers="auto", on_error="skip", **BYTES | options))
+    assert "workers" not in caplog.text
+
+
+@pytest.mark.usefixtures("big_machine")
+def test_auto_is_none_in_a_daemon_process(caplog, monkeypatch):
+    write_files(40, 1)
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    with caplog.at_level(logging.INFO, "stream"):
+        assert sequences(stream.pack("in", workers="auto", on_error="skip", **BYTES))
     assert "workers" not in caplog.text
 
 

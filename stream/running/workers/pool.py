@@ -48,6 +48,8 @@ class Pool:
         self._accept = accept
         self._executor: Any = None
         self._slots: list[Slot] = []
+        # The end of a pipe that is never written to, and that workers watch for this process's death.
+        self._lifeline: int | None = None
         self._free = queue.SimpleQueue[int]()
         self._warned: set[str] = set()
         # Closing must not take a slot from under its user.
@@ -69,12 +71,16 @@ class Pool:
                 raise SettingsError(f"a function of yours cannot be sent to --workers: {error}") from error
             for number in range(len(slots)):
                 self._free.put(number)
-            variables = {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+            self._trials = assignment.trials()
+            unused, self._lifeline = os.pipe()
+            os.close(unused)
+            # loky would take a worker whose function loads a model for one that leaks, and start it anew.
+            variables = {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1", "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
             _start_trackers()
             self._executor = loky.ProcessPoolExecutor(
                 count,
                 initializer=worker.start,
-                initargs=(os.getpid(), shared, slots, speaks_of_flags()),
+                initargs=(os.getpid(), self._lifeline, shared, slots, speaks_of_flags()),
                 env=variables | {name: os.environ.get(name, str(threads)) for name in _THREAD_VARIABLES},
             )
         # Workers start with the first task, and inherit this thread's mask until they have set their handlers.
@@ -86,13 +92,15 @@ class Pool:
 
     def send(self, batches: list[Batch[Any]]) -> Task:
         """Waits for a free slot, which bounds what is under way."""
+        sent = [batch.changed(progress=batch.progress and _STAND_IN) for batch in batches]
+        expected = list(map(self._trials.expectation, sent))
         while not self._is_closed:
             try:
                 number = self._free.get(timeout=TICK)
             except queue.Empty:
                 continue
             with self._open(self._sending), _os_errors():
-                self._slots[number].put([batch.changed(progress=batch.progress and _STAND_IN) for batch in batches])
+                self._slots[number].put(list(zip(sent, expected, strict=True)))
                 return Task(number, [batch.progress for batch in batches], self._executor.submit(worker.work, number))
         raise Stopped
 
@@ -121,7 +129,9 @@ class Pool:
                 self._executor.shutdown(kill_workers=True)
             while self._slots:
                 self._slots.pop().close()
-            self._executor = None
+            if self._lifeline is not None:
+                os.close(self._lifeline)
+            self._executor = self._lifeline = None
 
     @contextmanager
     def _open(self, lock: threading.Lock) -> Iterator[None]:

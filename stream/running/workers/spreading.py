@@ -132,6 +132,10 @@ async def when_they_pay(batches: Stage, run: Run, names: tuple[str, ...], alone:
 
 
 def _count(run: Run, batch: Batch[Any], cores_used: float) -> int:
+    import multiprocessing
+
+    if multiprocessing.current_process().daemon:  # Python lets it start none.
+        return 0
     cores, tokenizer = usable_cores(), run.tokenizer()
     # Packed rows are taken apart as they are read, which leaves little to do.
     if cores_used > 0.9 * cores or isinstance(batch.records[0], PackedSequence):

@@ -1,5 +1,6 @@
 """What runs in a worker process."""
 
+import fcntl
 import logging
 import os
 import signal
@@ -11,19 +12,19 @@ from dataclasses import dataclass, field
 from logging.handlers import BufferingHandler
 from typing import Any
 
-from stream.errors import SettingsError, StreamError, speak_of_flags
+from stream.errors import StreamError, speak_of_flags
 from stream.model.batches import Batch
 from stream.running.host import tune_process
 from stream.running.identity import Identity, identity_of
 from stream.running.steps import Step, Steps, through
 from stream.running.workers.slots import Slot
+from stream.running.workers.trials import Trials
 from stream.settings import Settings
 from stream.tokenizer.loading import begin_loading
 
 # A terminal or a scheduler sends these to all of a job's processes. Only the run acts on them.
 RUNS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ORPHAN_SECONDS = 0.2
-_REPEATED_RECORDS = 32
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Assignment:
     names: tuple[str, ...]
     settings: Settings
     sources: dict[str, Settings]
+
+    def trials(self) -> Trials:
+        return Trials(self.names, self.settings, self.sources)
 
 
 @dataclass
@@ -60,19 +64,19 @@ class _Worker:
     def _begin(self, given: Assignment) -> None:
         loading = begin_loading(given.settings)
         maker = Steps(given.settings, given.sources, loading.result)
-        self._steps: dict[str, Step] = {name: getattr(maker, name)() for name in given.names}
+        self._steps: list[Step] = [getattr(maker, name)() for name in given.names]
         self._identity = identity_of(loading.result(), given.settings)
-        self._unchecked = {number for number, each in enumerate(given.sources.values()) if each.functions}
+        self._trials = given.trials()
 
     def work(self, number: int) -> None:
         outcome, slot = Outcome(identity=self._identity), self._slots[number]
         try:
             if self._failure:
                 raise self._failure
-            for batch in slot.get():
-                self._require_stateless(batch)
+            for batch, expected in slot.get():
+                self._trials.require(batch, expected)
                 outcome.results.append([])
-                outcome.results[-1].extend(through(self._steps.values(), [batch]))
+                outcome.results[-1].extend(through(self._steps, [batch]))
         except BaseException as error:
             outcome.error = error
         failures = [each.origin.failure for results in outcome.results for each in results if each.origin]
@@ -82,29 +86,14 @@ class _Worker:
         self._logged.flush()
         slot.put(outcome)
 
-    def _require_stateless(self, batch: Batch[Any]) -> None:
-        """Each worker has its own copy of a user's function, so one that drops repeats would miss most of them."""
-        source = batch.origin.source if batch.origin else 0
-        if source not in self._unchecked or not batch.records:
-            return
-        self._unchecked.remove(source)
-        sample = batch.before(batch.lines[_REPEATED_RECORDS]) if len(batch.lines) > _REPEATED_RECORDS else batch
-        steps = [step for name, step in self._steps.items() if name not in ("tokenize", "fit")]
-        tries: list[list[object]] = [[], []]
-        for seen in tries:
-            with suppress(Exception):  # It comes again with the whole batch.
-                seen.extend((each.lines, each.records) for each in through(steps, [sample]))
-        if tries[0] != tries[1]:
-            cause = "a function of yours gave other results for the same records, so they would depend on --workers"
-            raise SettingsError(f"{cause}; leave that at auto or 0, where one process calls it")
-
 
 _worker: _Worker
 
 
-def start(parent: int, assignment: Slot, slots: list[Slot], speaks_of_flags: bool) -> None:
+def start(parent: int, lifeline: int, assignment: Slot, slots: list[Slot], speaks_of_flags: bool) -> None:
     global _worker
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    _be_killed_with(parent, lifeline)
     for number in RUNS_SIGNALS:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, RUNS_SIGNALS)
@@ -121,6 +110,16 @@ def start(parent: int, assignment: Slot, slots: list[Slot], speaks_of_flags: boo
 def work(number: int) -> None:
     """Replace the batches in a slot by their Outcome."""
     _worker.work(number)
+
+
+def _be_killed_with(parent: int, lifeline: int) -> None:
+    """Linux kills it once the run's end of that pipe closes. A thread cannot act while a regex holds the GIL."""
+    if hasattr(fcntl, "F_SETSIG"):
+        with suppress(OSError):
+            pipe = os.open(f"/proc/{parent}/fd/{lifeline}", os.O_RDONLY | os.O_NONBLOCK)
+            fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _end_with(parent: int) -> None:
