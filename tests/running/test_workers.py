@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import aclosing, suppress
 from itertools import islice
 from pathlib import Path
@@ -302,6 +303,16 @@ def big_machine(monkeypatch):
     monkeypatch.setattr(sizing.Pace, "has_long_to_go", lambda *_: True)
 
 
+def until_workers_have_had(turns):
+    """Counts turns of a source, which ends so many after workers have taken over."""
+    deadline = time.monotonic() + 60
+    for count in itertools.count():
+        assert time.monotonic() < deadline, "no workers took over"
+        yield count
+        if not (turns := turns - ("streampack-receive" in own_threads())):
+            return
+
+
 @pytest.mark.usefixtures("big_machine")
 def test_auto_changes_to_workers_halfway_and_prepare_still_sees_every_record(caplog):
     def first_of_each():
@@ -309,13 +320,11 @@ def test_auto_changes_to_workers_halfway_and_prepare_still_sees_every_record(cap
         return lambda record: None if record["id"] % 5000 in seen else seen.add(record["id"] % 5000) or record
 
     def until_workers_have_packed():
-        for count in itertools.count():
+        for count in until_workers_have_had(120):
             given.extend(batch := texts(50, 50 * count))
             yield from batch
-            if any(name == "streampack-receive" for name in own_threads()) and next(after) == 120:
-                return
 
-    given, after = [], itertools.count()
+    given = []
     with caplog.at_level(logging.INFO, "stream"):
         spread = rows(stream.pack(until_workers_have_packed(), prepare=first_of_each(), workers="auto", **BYTES))
     assert "starting 4 workers" in caplog.text
@@ -325,7 +334,8 @@ def test_auto_changes_to_workers_halfway_and_prepare_still_sees_every_record(cap
 @pytest.mark.usefixtures("big_machine")
 def test_workers_that_start_late_use_the_template_that_the_run_began_with(monkeypatch):
     def until_workers_have_packed():
-        while not any(name == "streampack-receive" for name in own_threads()) or next(after) < 20:
+        time.sleep(0.3)  # Only chats get workers on three cores, and an idle start must not hide that these are.
+        for _ in until_workers_have_had(20):
             yield from [{"messages": [user("q"), assistant("a")]}] * 20
 
     def edited_first(*_):
@@ -333,7 +343,6 @@ def test_workers_that_start_late_use_the_template_that_the_run_began_with(monkey
         return True
 
     (template := Path("t.jinja")).write_text(TEMPLATE)
-    after = itertools.count()
     monkeypatch.setattr(sizing.Pace, "has_long_to_go", edited_first)
     monkeypatch.setattr(spreading, "usable_cores", lambda: 3)
     packed = stream.pack(until_workers_have_packed(), chat_template=template, workers="auto", **BYTES)

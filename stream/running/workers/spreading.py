@@ -112,7 +112,7 @@ async def when_they_pay(batches: Stage, run: Run, names: tuple[str, ...], alone:
                 yield batch
                 if has_changed := bool(workers and workers.are_ready):
                     return
-                if is_decided or not (run.packer.has_begun and run.reader and batch.records):
+                if is_decided or not (run.packer.has_begun and any(run.shapes.known) and run.reader and batch.records):
                     continue
                 pace = pace or Pace(time.monotonic() - began)
                 if is_decided := pace.has_long_to_go(run.reader.bytes_read, run.reader.bytes_total):
