@@ -23,6 +23,7 @@ from support import jsonl, own_threads, rows, run, sequences, started, wait_unti
 
 import stream
 from stream.errors import Stopped
+from stream.running.packer import Packer
 from stream.running.workers import sizing, spreading
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -334,7 +335,6 @@ def test_auto_changes_to_workers_halfway_and_prepare_still_sees_every_record(cap
 @pytest.mark.usefixtures("big_machine")
 def test_workers_that_start_late_use_the_template_that_the_run_began_with(monkeypatch):
     def until_workers_have_packed():
-        time.sleep(0.3)  # Only chats get workers on three cores, and an idle start must not hide that these are.
         for _ in until_workers_have_had(20):
             yield from [{"messages": [user("q"), assistant("a")]}] * 20
 
@@ -347,6 +347,26 @@ def test_workers_that_start_late_use_the_template_that_the_run_began_with(monkey
     monkeypatch.setattr(spreading, "usable_cores", lambda: 3)
     packed = stream.pack(until_workers_have_packed(), chat_template=template, workers="auto", **BYTES)
     assert len(set(map(tuple, sequences(packed)))) == 1
+
+
+@pytest.mark.usefixtures("big_machine")
+def test_auto_chooses_by_the_shape_of_records_that_come_late(monkeypatch):
+    def late():
+        wait_until(lambda: fed)
+        for _ in range(2000):
+            yield from [] if asked else texts(1)
+            time.sleep(0 if asked else 0.01)
+
+    def slowly_paired(record):
+        time.sleep(0.005 if paired else 0.2)
+        paired.append(record)
+        return {"prompt": "q", "completion": record["text"]}
+
+    fed, asked, paired, feed = [], [], [], Packer.feed
+    monkeypatch.setattr(Packer, "feed", lambda packer, batch: [feed(packer, batch), fed.append(batch)][0])
+    monkeypatch.setattr(spreading, "affordable", lambda *_, is_text: asked.append(is_text) or 0)
+    list(stream.pack(late(), prepare=slowly_paired, workers="auto", **BYTES))
+    assert asked == [False]
 
 
 def test_a_template_may_come_through_a_pipe():
