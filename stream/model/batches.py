@@ -188,3 +188,8 @@ class Batch(Generic[Record]):
                 lines.append(line)
                 records.append(result)
         return self.holding(records, lines=lines, rejects=rejects)
+
+
+def source_number(batch: Batch[Any]) -> int:
+    """Which source of a recipe it is from. Plain inputs are one source."""
+    return batch.origin.source if batch.origin else 0

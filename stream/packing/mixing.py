@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from stream.model.batches import Batch, Origin, Reject
+from stream.model.batches import Batch, Origin, Reject, source_number
 from stream.model.records import Sequence
 from stream.model.stats import SourceStats, Stats
 
@@ -107,7 +107,7 @@ class Mixer:
 
     def feed(self, batch: Batch[Sequence]) -> Mixed:
         if batch.origin is not None or batch.progress is not None or batch.lines or batch.rejects:
-            self._queues[batch.origin.source if batch.origin else 0].append(_Waiting(batch))
+            self._queues[source_number(batch)].append(_Waiting(batch))
         while not self._stats.ended_by and (source := self._choose()) is not None:
             self._take(source)
         self._report()

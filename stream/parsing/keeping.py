@@ -27,13 +27,8 @@ def with_sources(batch: Batch[Raw], before: Batch[Raw], settings: Settings) -> B
         if settings.keep:
             records = [_fields(raw)] if raw is original else [_fields(raw), _fields(original)]
             found = {path: _first_value(records, path) for path in settings.keep}
-            for path, value in found.items():
-                if (kind := stands_for(value)) or value is None:
-                    absent = f"no {path!r}; {keys_found(records[-1])}"
-                    notices.append(
-                        Notice("not-kept", f"{path!r} is a {kind}; make it a string" if kind else absent, [line])
-                    )
-                    found[path] = None
+            for path in (path for path, value in found.items() if value is None):
+                notices.append(Notice("not-kept", _why_not_kept(records, path), [line]))
             # A lone surrogate becomes its JSON escape.
             kept = json.dumps(found, ensure_ascii=False, separators=(",", ":"))
             kept = kept.encode(errors="backslashreplace").decode()
@@ -50,12 +45,16 @@ def _fields(raw: Raw) -> Record:
 
 
 def _first_value(records: list[Record], path: str) -> Any:
-    """A placeholder only if no record has a value that JSON can hold."""
-    placeholder = None
     for record in records:
         with suppress(BadRecord):
-            if stands_for(value := value_at(record, path)):
-                placeholder = value
-            elif value is not None:
+            if (value := value_at(record, path)) is not None and not stands_for(value):
                 return value
-    return placeholder
+    return None
+
+
+def _why_not_kept(records: list[Record], path: str) -> str:
+    for record in reversed(records):
+        with suppress(BadRecord):
+            if kind := stands_for(value_at(record, path)):
+                return f"{path!r} is a {kind}; make it a string"
+    return f"no {path!r}; {keys_found(records[-1])}"

@@ -86,7 +86,7 @@ def _unwrapping(record: Record, longest_text: int) -> str | None:
     sizes = {key: len(str(value)) for key, value in record.items() if isinstance(value, list)}
     sizes = {key: size for key, size in sizes.items() if size > longest_text}
     key = "train" if isinstance(record.get("train"), list) else max(sizes, key=sizes.__getitem__, default=None)
-    if key is None or len(key) > 60 or not (isinstance(items := record[key], list) and items):
+    if key is None or len(key) > 60 or not (items := record[key]):
         return None
     path = f".{key}[]" if re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII) else f".[{json.dumps(key)}][]"
     return path if isinstance(items[0], dict) else f"{{text: {path}}}" if isinstance(items[0], str) else None

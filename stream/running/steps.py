@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from stream.errors import SettingsError
 from stream.formats import layout_for
-from stream.model.batches import Batch, Origin
+from stream.model.batches import Batch, Origin, source_number
 from stream.parsing.holding_out import with_held_out
 from stream.parsing.keeping import with_sources
 from stream.parsing.normalizer import Normalizer
@@ -77,7 +77,7 @@ class Shapes:
         self.known = known
 
     def __call__(self, batch: Batch[Any], *, is_prepared: bool = True) -> list[Batch[Any]]:
-        source = batch.origin.source if batch.origin else 0
+        source = source_number(batch)
         if self.known[source] is None and batch.records:
             opening = None
             if batch.shape is None:
@@ -108,7 +108,7 @@ def _parsed(parser: Parser, settings: Settings, batch: Batch[Any]) -> Iterator[B
 
 
 def _by_source(steps: list[tuple[str, Step]], batch: Batch[Any]) -> Iterator[Batch[Any]]:
-    name, step = steps[batch.origin.source if batch.origin else 0]
+    name, step = steps[source_number(batch)]
     try:
         with _naming(name):
             yield from step(batch)

@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Any
 
 from stream.errors import SettingsError
-from stream.model.batches import Batch
+from stream.model.batches import Batch, source_number
 from stream.running.steps import Steps, through
 from stream.settings import Settings
 
@@ -22,15 +22,16 @@ class Trials:
     """For the steps `names`. No user's function sees tokens, so no tokenizer is loaded."""
 
     def __init__(self, names: tuple[str, ...], settings: Settings, sources: dict[str, Settings]) -> None:
-        maker = Steps(settings, sources, lambda: None)
-        self._steps = [getattr(maker, name)() for name in names if name not in ("tokenize", "fit")]
         self._has_functions = [bool(each.functions) for each in sources.values()]
+        tried = [name for name in names if name not in ("tokenize", "fit")] if any(self._has_functions) else []
+        maker = Steps(settings, sources, lambda: None)
+        self._steps = [getattr(maker, name)() for name in tried]
         # By source, the batches since a sample first kept a record. One that kept none shows nothing.
         self._counts = Counter[int]()
 
     def expectation(self, batch: Batch[Any]) -> bytes | None:
         """In the run: what a worker must get for the batch's sample, if one is due."""
-        source = batch.origin.source if batch.origin else 0
+        source = source_number(batch)
         if not (self._has_functions[source] and batch.records):
             return None
         count = self._counts[source]
