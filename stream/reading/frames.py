@@ -5,17 +5,19 @@ from contextlib import ExitStack, closing
 from typing import IO, Any
 
 from stream.errors import DataError, io_errors
-from stream.reading.framing import Cutter, Framer, Frames, FrameStream
+from stream.reading.formats import ChooseColumns, cutter_for
+from stream.reading.framing import Framer
 from stream.reading.lists import KindOfItem
 from stream.reading.objects import iterable_frames, numbered
-from stream.reading.plain_text import TextFramer
-from stream.reading.spreadsheets import SheetFramer
-from stream.reading.tables import ChooseColumns, TableKind, table_kind
+from stream.reading.raw_records import Frames, FrameStream
+from stream.reading.tables import table_records
 from stream.settings import Settings
 from stream.storage.compression import decompressed
-from stream.storage.inputs import Input, plain_suffix
-from stream.storage.local import CHUNK_BYTES, IDLE, Chunks, cut, gathered, local_chunks
-from stream.storage.paths import STDIN, is_url
+from stream.storage.input_formats import TEXT, InputFormat, table_format
+from stream.storage.inputs import Input, format_named
+from stream.storage.local import CHUNK_BYTES, IDLE, Chunks, cut, gathered
+from stream.storage.opening import chunks_of, open_seekable
+from stream.storage.paths import STDIN
 
 # With the size of a chunk, this bounds a batch.
 _MOST_RECORDS = 16_384
@@ -50,18 +52,16 @@ class FrameSource:
         """What turns the stored records of one input into those to pack. Here they are the same."""
         return lambda stream: stream
 
-    def table_frames(self, kind: TableKind, file: IO[bytes], name: str) -> FrameStream:
-        return numbered(kind.rows(file, name, self._columns, self.limit, self.batch_bytes))
+    def table_frames(self, format: InputFormat, file: IO[bytes], name: str) -> FrameStream:
+        return numbered(table_records(format, file, name, self._columns, self.limit, self.batch_bytes))
 
     def framer(self, name: str) -> Framer:
-        """Nothing in a text or a spreadsheet shows what it is, so those go by their names."""
-        settings, suffix = self.settings, plain_suffix(name)
-        is_told = settings.txt_record is not None and (suffix == ".txt" or name == STDIN)
-        other: Cutter | None = None
-        if is_told or suffix == ".txt":
-            other = TextFramer(name, self.limit, settings.txt_record or "file", settings.text_field or "text")
-        elif suffix:
-            other = SheetFramer(name, settings, self._columns)
+        """For a file that is no table. Nothing in a text or a spreadsheet shows what it is, so the name decides."""
+        format = format_named(name)
+        is_told = self.settings.txt_record is not None and (format is TEXT or name == STDIN)
+        if is_told:
+            format = TEXT
+        other = cutter_for(format, name, self.settings, self._columns) if format and format.needs_suffix else None
         return Framer(name, self.limit, other, may_be_json=not is_told, kind_of=self._kind_of)
 
     def stored_frames(self, each: Input) -> FrameStream:
@@ -76,9 +76,9 @@ class FrameSource:
             while first == IDLE and each.size is not None:
                 yield Frames([], [])
                 first = next(chunks, None)
-            if first is not None and (kind := table_kind(first)) and each.size is not None:
+            if first is not None and (table := table_format(first)) and each.size is not None:
                 chunks.close()
-                yield from self.table_frames(kind, stack.enter_context(open_seekable(each)), each.name)
+                yield from self.table_frames(table, stack.enter_context(open_seekable(each)), each.name)
                 self.bytes_read += each.size
             elif first is not None:
                 plain = decompressed(self._counted([first], chunks), each.name)
@@ -107,19 +107,3 @@ def capped(stream: FrameStream, name: str) -> FrameStream:
         if error.line is None and error.file == name:
             error.args = (f"{error}{place}",)
         raise
-
-
-def chunks_of(each: Input, size: int) -> Chunks:
-    if is_url(each.name):
-        from stream.storage.remote import remote_chunks
-
-        return remote_chunks(each)
-    return local_chunks(each.name, size, each.size or 0)
-
-
-def open_seekable(each: Input) -> IO[bytes]:
-    if is_url(each.name):
-        from stream.storage.remote import open_remote
-
-        return open_remote(each)
-    return open(each.name, "rb")

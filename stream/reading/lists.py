@@ -12,8 +12,8 @@ from stream.storage.inputs import uncompressed_name
 # With more, such as an id, it is likelier to stand by itself.
 ItemKind = Literal["record", "turn", "pair", "pair with more"]
 KindOfItem = Callable[[object], ItemKind]
-# The items of a list are the records; or each list is one, on a line of its own or over several.
-ListLayout = Literal["items", "lines", "lists"]
+# What the records are: the items of a list, the lines of the file, or its values, which may each take several lines.
+Layout = Literal["items", "lines", "values"]
 
 # Only so much of the file has a say.
 _WINDOW_BYTES = 4 << 20
@@ -25,13 +25,13 @@ _MAY_GO_ON = re.compile(r"[ \t]*(\][ \t\r\n]*)?\Z")
 _decode = json.JSONDecoder(strict=False).raw_decode
 
 
-def layout_of(start: bytearray, name: str, kind_of: KindOfItem, *, is_whole: bool) -> ListLayout | None:
+def layout_of(start: bytes, name: str, kind_of: KindOfItem, *, is_whole: bool) -> Layout | None:
     """For a file whose `start` opens a list of objects. None while more bytes could change the answer."""
     is_final = is_whole or len(start) >= _WINDOW_BYTES
     return _layout(start[:_WINDOW_BYTES].decode("latin-1"), name, kind_of, is_final) or ("items" if is_final else None)
 
 
-def _layout(text: str, name: str, kind_of: KindOfItem, is_final: bool) -> ListLayout | None:
+def _layout(text: str, name: str, kind_of: KindOfItem, is_final: bool) -> Layout | None:
     opening, position, are_bare = text.index("["), 0, True
     for count in range(_MOST_PAIRS + 1):
         if not (step := _NEXT_ITEM.match(text, position)):
@@ -42,7 +42,7 @@ def _layout(text: str, name: str, kind_of: KindOfItem, is_final: bool) -> ListLa
             return None
         kind, is_one_line = kind_of(item), text.find("\n", opening, position) < 0
         if kind == "turn" and not count:
-            return _layout_of_turns(text, position, is_final) if is_one_line else "lists"
+            return _layout_of_turns(text, position, is_final) if is_one_line else "values"
         if kind in ("record", "turn") or not is_one_line or count == _MOST_PAIRS:
             return "items"
         are_bare &= kind == "pair"
@@ -57,8 +57,8 @@ def _layout(text: str, name: str, kind_of: KindOfItem, is_final: bool) -> ListLa
     return "lines" if are_bare else "items"
 
 
-def _layout_of_turns(text: str, position: int, is_final: bool) -> ListLayout | None:
+def _layout_of_turns(text: str, position: int, is_final: bool) -> Layout | None:
     end = text.find("\n", position)
     if end < 0:
         return "lines" if is_final else None
-    return "lines" if text[position:end].rstrip().endswith("]") else "lists"
+    return "lines" if text[position:end].rstrip().endswith("]") else "values"

@@ -8,11 +8,13 @@ from operator import length_hint
 from pathlib import PurePath
 
 from stream.errors import io_errors
-from stream.reading.frames import FrameSource, chunks_of, open_seekable
+from stream.reading.formats import open_table
+from stream.reading.frames import FrameSource
 from stream.reading.objects import to_raw
-from stream.reading.tables import TableKind, table_kind
 from stream.storage.compression import Decompressor
+from stream.storage.input_formats import InputFormat, table_format
 from stream.storage.inputs import Input
+from stream.storage.opening import chunks_of, open_seekable
 
 _SAMPLE_BYTES = 1 << 20
 _SAMPLE_RECORDS = 1000
@@ -41,17 +43,17 @@ def expansion_of(each: Input, source: FrameSource) -> float:
     decompressor, stored, plain = Decompressor(each.name), 0, 0
     with io_errors(each.name, "read it"), closing(chunks_of(each, _SAMPLE_BYTES)) as chunks:
         for chunk in filter(None, chunks):
-            if not stored and (kind := table_kind(chunk)):
-                return _table_bytes(kind, each, source) / (each.size or 1)
+            if not stored and (table := table_format(chunk)):
+                return _table_bytes(table, each, source) / (each.size or 1)
             stored, plain = stored + len(chunk), plain + sum(map(len, decompressor.feed(chunk)))
             if stored >= _SAMPLE_BYTES:
                 break
     return plain / stored if plain else 1
 
 
-def _table_bytes(kind: TableKind, each: Input, source: FrameSource) -> float:
+def _table_bytes(format: InputFormat, each: Input, source: FrameSource) -> float:
     with open_seekable(each) as file:
-        with closing(source.table_frames(kind, file, each.name)) as stream:
+        with closing(source.table_frames(format, file, each.name)) as stream:
             sample = [record for frames in islice(stream, 1) for record in frames.records]
-        rows = kind.open(file, _SAMPLE_BYTES).rows
+        rows = open_table(format, file, _SAMPLE_BYTES).rows
     return rows * sum(map(length_hint, sample)) / max(len(sample), 1)

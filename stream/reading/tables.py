@@ -1,124 +1,42 @@
-"""Parquet and Arrow files as records, a few rows at a time."""
+"""The rows of a table, such as a Parquet file, as records: what they were before Arrow stored them."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import chain, islice
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from stream.errors import BadRecord, DataError, import_extra
-from stream.reading.framing import Raw
+from stream.reading.formats import ChooseColumns, open_table
 from stream.reading.objects import restored_raw, to_raw
+from stream.reading.raw_records import Raw
+from stream.storage.input_formats import PARQUET, InputFormat
 
-PARQUET_MAGIC = b"PAR1"
-_ARROW_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
-_STREAM_END = _CONTINUATION + bytes(4)
+PARQUET_MAGIC = PARQUET.start
 # A dictionary-encoded row can be far larger than the file says, so few are decoded at once.
-_MOST_ROWS = 128
+MOST_ROWS = 128
 
 Restore = Callable[[Any], Any]
-# Given a file's columns: those that may hold the text or tokens, and the others that are to be read.
-ChooseColumns = Callable[[list[str]], tuple[set[str], set[str]]]
 
 
-class _Opened(NamedTuple):
-    """`batches` gives the rows of some columns, a few at a time. `rows` may be an estimate."""
-
-    schema: Any
-    batches: Callable[[list[str]], Iterator[Any]]
-    rows: float
-
-
-def _open_parquet(file: IO[bytes], batch_bytes: int) -> _Opened:
-    parquet = import_extra("pyarrow.parquet", "parquet")
-    table = parquet.ParquetFile(file, buffer_size=batch_bytes, pre_buffer=False, page_checksum_verification=True)
-
-    def batches(columns: list[str]) -> Iterator[Any]:
-        for group in range(table.num_row_groups):
-            facts = table.metadata.row_group(group)
-            rows = max(1, min(_MOST_ROWS, batch_bytes * facts.num_rows // max(facts.total_byte_size, 1)))
-            yield from table.iter_batches(rows, [group], columns, use_threads=False)
-
-    return _Opened(table.schema_arrow, batches, table.metadata.num_rows)
-
-
-def _open_arrow_file(file: IO[bytes], batch_bytes: int) -> _Opened:
-    reader = import_extra("pyarrow.ipc", "parquet").open_file(file)
-    count = reader.num_record_batches
-    rows = count and count * len(reader.get_batch(0))
-    return _Opened(reader.schema, partial(_sliced, map(reader.get_batch, range(count))), rows)
-
-
-def _open_arrow_stream(file: IO[bytes], batch_bytes: int) -> _Opened:
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    reader = import_extra("pyarrow.ipc", "parquet").open_stream(file)
-
-    def to_the_end() -> Iterator[Any]:
-        """Arrow stops quietly where a stream is cut between two batches, or where a second one is joined to it."""
-        end = file.tell()
-        for batch in reader:
-            end = file.tell()
-            yield batch
-        if end + len(_STREAM_END) != size:
-            raise OSError("its batches do not end where it does")
-
-    first = list(islice(batches := to_the_end(), 1))
-    return _Opened(reader.schema, partial(_sliced, chain(first, batches)), sum(map(len, first)) * size / file.tell())
-
-
-def _sliced(batches: Iterator[Any], columns: list[str]) -> Iterator[Any]:
-    for batch in batches:
-        chosen = batch.select(columns)
-        for column in chosen.columns:  # Arrow has no checksums, and trusts the offsets that it has read.
-            column.validate(full=True)
-        yield from (chosen.slice(start, _MOST_ROWS) for start in range(0, len(batch), _MOST_ROWS))
-
-
-class TableKind(NamedTuple):
-    """A whole file begins with `start` and ends with `end`."""
-
-    name: str
-    start: bytes
-    end: bytes
-    open: Callable[[IO[bytes], int], _Opened]
-
-    def is_whole(self, file: IO[bytes]) -> bool:
-        file.seek(max(len(self.start), file.seek(0, os.SEEK_END) - len(self.end)))
-        return file.read(len(self.end)) == self.end
-
-    def rows(
-        self, file: IO[bytes], name: str, choose: ChooseColumns, limit: int, batch_bytes: int
-    ) -> Iterator[list[Raw]]:
-        arrow = import_extra("pyarrow", "parquet")
-        try:
-            table = self.open(file, batch_bytes)
-            encoder = _RowEncoder(table.schema, choose, limit)
-            records: list[Raw] = []
-            size = 0
-            for batch in table.batches(encoder.columns):
-                for row in _rows(batch):
-                    records.append(raw := encoder.encode(row) if isinstance(row, dict) else row)
-                    size += len(raw) if isinstance(raw, bytes) else 1
-                    if size >= batch_bytes:
-                        yield records
-                        records, size = [], 0
-            yield records
-        except (arrow.ArrowException, OSError) as error:
-            cause = f"the {self.name} file is truncated or corrupt ({error}); fetch or write it again"
-            raise DataError(cause, name) from error
-
-
-TABLE_KINDS = (
-    TableKind("Parquet", PARQUET_MAGIC, PARQUET_MAGIC, _open_parquet),
-    TableKind("Arrow", _ARROW_MAGIC, _ARROW_MAGIC, _open_arrow_file),
-    TableKind("Arrow", _CONTINUATION, _STREAM_END, _open_arrow_stream),
-)
-
-
-def table_kind(start: bytes) -> TableKind | None:
-    return next((kind for kind in TABLE_KINDS if start.startswith(kind.start)), None)
+def table_records(
+    format: InputFormat, file: IO[bytes], name: str, choose: ChooseColumns, limit: int, batch_bytes: int
+) -> Iterator[list[Raw]]:
+    arrow = import_extra("pyarrow", "parquet")
+    try:
+        table = open_table(format, file, batch_bytes)
+        encoder = _RowEncoder(table.schema, choose, limit)
+        records: list[Raw] = []
+        size = 0
+        for batch in table.batches(encoder.columns):
+            for row in _rows(batch):
+                records.append(raw := encoder.encode(row) if isinstance(row, dict) else row)
+                size += len(raw) if isinstance(raw, bytes) else 1
+                if size >= batch_bytes:
+                    yield records
+                    records, size = [], 0
+        yield records
+    except (arrow.ArrowException, OSError) as error:
+        cause = f"the {format.name} file is truncated or corrupt ({error}); fetch or write it again"
+        raise DataError(cause, name) from error
 
 
 class _RowEncoder:

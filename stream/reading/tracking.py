@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from stream.errors import ResumeError, StreamError
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
-from stream.reading.framing import Frames, FrameStream, Raw
 from stream.reading.objects import RestoredRow
+from stream.reading.raw_records import Frames, FrameStream, Raw
 
 Batches = Generator[Batch[Raw], None, None]
 # Is shown the records of all shards.

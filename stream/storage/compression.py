@@ -5,11 +5,13 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import zstandard
 
 from stream.errors import DataError
+from stream.storage.input_formats import table_format
 from stream.storage.local import CHUNK_BYTES, IDLE, Chunks
 
 _MAGIC_BYTES = 6
@@ -21,12 +23,8 @@ OWN_SKIPPABLE = b"\x5b\x2a\x4d\x18"
 PROMISE = OWN_SKIPPABLE + b"\x0c\0\0\0\xffstreampack<"
 # A zstd block gives at most 128 KiB, so this many bound what one call can produce.
 _ZSTD_BLOCKS_A_CALL = 16
-_ONLY_FILES = "which can only be read from an uncompressed file, not from a pipe"
-_OTHER_MAGIC = {
+_UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive; unpack it first, or if it is a spreadsheet, save it as CSV",
-    b"PAR1": f"Parquet, {_ONLY_FILES}",
-    b"ARROW1": f"Arrow, {_ONLY_FILES}",
-    b"\xff" * 4: f"Arrow, {_ONLY_FILES}",
     b"\x04\x22\x4d\x18": "lz4, which is not supported; pipe it through lz4 -dc",
 }
 
@@ -141,20 +139,34 @@ class Members:
         return self._member is None
 
 
+class Compression(NamedTuple):
+    name: str
+    suffixes: tuple[str, ...]
+    magic: bytes
+    # Is given the magic.
+    decoder: Callable[[bytes], Decoder]
+
+
+_ZSTD = Compression("zstd", (".zst", ".zstd"), _ZSTD_MAGIC, lambda _: Zstd())
+COMPRESSIONS = (
+    _ZSTD,
+    Compression("gzip", (".gz",), b"\x1f\x8b", partial(Members, partial(zlib.decompressobj, wbits=31))),
+    Compression("bz2", (".bz2",), b"BZh", partial(Members, bz2.BZ2Decompressor)),
+    Compression("xz", (".xz",), b"\xfd7zXZ\0", partial(Members, partial(lzma.LZMADecompressor, lzma.FORMAT_XZ))),
+)
+
+
 def _decoder_for(start: bytes, name: str) -> tuple[str, Decoder]:
-    if start.startswith(_ZSTD_MAGIC) or _ZSTD_SKIPPABLE.match(start):
-        return "zstd", Zstd()
-    members: list[tuple[str, bytes, Callable[[], Any]]] = [
-        ("gzip", b"\x1f\x8b", lambda: zlib.decompressobj(wbits=31)),
-        ("bz2", b"BZh", bz2.BZ2Decompressor),
-        ("xz", b"\xfd7zXZ\0", lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ)),
-    ]
-    for kind, magic, decompressor in members:
-        if start.startswith(magic):
-            return kind, Members(decompressor, magic)
-    if any(magic.startswith(start) for magic in (_ZSTD_MAGIC, *(member[1] for member in members))):
-        raise DataError("the compressed stream is truncated; fetch or write the file again", name)
-    for magic, description in _OTHER_MAGIC.items():
+    for each in COMPRESSIONS:
+        if start.startswith(each.magic) or (each is _ZSTD and _ZSTD_SKIPPABLE.match(start)):
+            return each.name, each.decoder(each.magic)
+        if each.magic.startswith(start):
+            raise DataError("the compressed stream is truncated; fetch or write the file again", name)
+    if table := table_format(start):
+        raise DataError(
+            f"this is {table.name}, which can only be read from an uncompressed file, not from a pipe", name
+        )
+    for magic, description in _UNSUPPORTED.items():
         if start.startswith(magic):
             raise DataError(f"this is {description}", name)
     return "plain", Plain()

@@ -9,6 +9,8 @@ from json import JSONDecodeError
 
 from stream.errors import Stopped, StreamError
 
+REPLACED = "it was replaced while being read"
+
 # By name, since their libraries may not be installed. They are raised before any request is sent.
 _HOPELESS = {
     "NoCredentialsError",

@@ -1,31 +1,22 @@
-"""One input, and which of a folder's files count as one."""
+"""One input, and what its name says of it."""
 
 import os
 import re
 from collections.abc import AsyncIterable, Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from stream.errors import DataError
-from stream.storage.compression import decompressed
+from stream.storage.compression import COMPRESSIONS
+from stream.storage.input_formats import INPUT_FORMATS, InputFormat
 from stream.storage.paths import is_url
 
 ITERABLE = "<iterable>"
 QUEUE = "<queue>"
-UNDER_WAY = r"\.(tmp|temp|part|partial|incomplete|inprogress|crdownload|_COPYING_)$"
 # A file of one of an output folder's parts.
 PART_NAME = re.compile(r"(part|validation)(-\d{5,}-of-\d{5,})?-\d{5,}\.(jsonl\.zst|parquet|npy|bin|idx|sums)$")
 
-# bz2 gives nothing before it has a whole block.
-_FIRST_BLOCK_BYTES = 1 << 20
-_COMPRESSED = re.compile(r"\.(zstd?|gz|bz2|xz)$", re.IGNORECASE)
-_DATA_NAME = re.compile(r"\.(jsonl?|ndjson|jsonlines|parquet|pq|zstd?|gz|bz2|xz)$", re.IGNORECASE)
-_NOT_DATA_NAME = re.compile(rf"^\.|^dataset_infos?\.json$|\.md$|{UNDER_WAY}", re.IGNORECASE)
-_ABOUT_THE_DATA = re.compile(
-    r"[._]|(readme|licen[cs]e|copying|notice|citation|changelog|(md5|sha\d*|check)sums?)\b", re.I
-)
-_DATA_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"|\x28\xb5\x2f\xfd|\x1f\x8b|BZh|\xfd7zXZ|PAR1')
+_COMPRESSED_SUFFIXES = {suffix for each in COMPRESSIONS for suffix in each.suffixes}
+_FORMAT_OF_SUFFIX = {suffix: each for each in INPUT_FORMATS for suffix in each.suffixes}
 
 
 @dataclass(frozen=True)
@@ -56,40 +47,25 @@ class Input:
         return os.fsencode(self.name).decode(errors="backslashreplace")
 
 
-def is_data(name: str, read_start: Any) -> bool | None:
-    """Whether a file found in a folder is to be read: by its name, or failing that by its first bytes.
-
-    None for a text or a table, which may as well be about the data.
-    """
-    base = os.path.basename(name)
-    if _NOT_DATA_NAME.search(base):
-        return False
-    is_named = _DATA_NAME.search(base) or PART_NAME.match(base)
-    if not _is_compressed_text(name, read_start) if is_named else _DATA_START.match(read_start(name)):
-        return True
-    is_readable = plain_suffix(name) or name.lower().endswith((".arrow", ".feather"))
-    return None if is_readable and not _ABOUT_THE_DATA.match(base) else False
-
-
-def _is_compressed_text(name: str, read_start: Any) -> bool:
-    """Such as `urls.txt.gz`, unless it holds JSON. One that shows nothing is left for the reader to judge."""
-    if plain_suffix(name):
-        with suppress(DataError):
-            for start in decompressed(iter([read_start(name, _FIRST_BLOCK_BYTES)]), name):
-                if start.strip():
-                    return not _DATA_START.match(start)
-    return False
+def _suffix(name: str) -> str:
+    _, dot, ending = name.rpartition(".")
+    return (dot + ending).lower()
 
 
 def uncompressed_name(name: str) -> str:
-    return _COMPRESSED.sub("", name)
+    return name.rpartition(".")[0] if _suffix(name) in _COMPRESSED_SUFFIXES else name
+
+
+def format_named(name: str) -> InputFormat | None:
+    """The format that the name suggests, in any letter case and before any suffix of compression."""
+    return _FORMAT_OF_SUFFIX.get(_suffix(uncompressed_name(name)))
 
 
 def plain_suffix(name: str) -> str | None:
-    """`.txt`, `.csv` or `.tsv`, if the name has one in any letter case and before any suffix of compression."""
-    suffix = uncompressed_name(name)[-4:].lower()
-    return suffix if suffix in (".txt", ".csv", ".tsv") else None
+    """Such as `.txt` or `.csv`: the suffix of a format that nothing but its name tells."""
+    format = format_named(name)
+    return _suffix(uncompressed_name(name)) if format and format.needs_suffix else None
 
 
 def has_data_suffix(name: str) -> bool:
-    return bool(_DATA_NAME.search(name) or plain_suffix(name))
+    return _suffix(name) in _COMPRESSED_SUFFIXES or format_named(name) is not None

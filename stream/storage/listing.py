@@ -1,40 +1,23 @@
-"""Expands files, folders, globs and URLs into a list of inputs in a stable order."""
+"""Turns a source into a list of inputs in a stable order: files, folders, globs and URLs, or a Python object."""
 
-import glob
 import logging
 import os
 import re
-import stat
-from collections import Counter
-from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import AsyncIterable, Iterable, Mapping
 from fnmatch import fnmatch
-from itertools import islice, takewhile
-from pathlib import Path
 from typing import Any
 
 from stream.errors import DataError, SettingsError, io_errors, printable
 from stream.recipes import Recipe
 from stream.storage.data_frames import as_records
-from stream.storage.inputs import (
-    ITERABLE,
-    PART_NAME,
-    QUEUE,
-    UNDER_WAY,
-    Input,
-    has_data_suffix,
-    is_data,
-    uncompressed_name,
-)
-from stream.storage.paths import PRIVATE_FOLDER, STDIN, is_url
-from stream.storage.saved_datasets import SavedDatasets
+from stream.storage.excluding import is_excluded, refuse_doubtful, refuse_splits
+from stream.storage.inputs import ITERABLE, QUEUE, Input, has_data_suffix
+from stream.storage.local_listing import list_local
+from stream.storage.paths import STDIN, is_url
 
 log = logging.getLogger("stream")
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
-_MOST_ADVISED = 4
 
 
 def patterns_of(source: Any) -> list[str] | None:
@@ -79,28 +62,26 @@ def list_pattern(pattern: str, exclude: Any, *, follow: bool = False, asks: bool
         raise SettingsError("--follow works on local files, not on URLs")
     with io_errors(pattern, "list it"):
         found = _expand(pattern, follow)
-    if found and not (found := [each for each in found if not _is_excluded(each.name, exclude or ())]):
+    if found and not (found := [each for each in found if not is_excluded(each.name, exclude or ())]):
         return []
     if asks and not follow:
-        _refuse_doubtful(found)
+        refuse_doubtful(found)
     found = [each for each in found if not each.is_doubtful]
     if not found and not follow:
         raise DataError(_why_nothing(pattern), pattern)
     if asks and not follow:
-        _refuse_splits(found)
+        refuse_splits(found)
     return found
 
 
-def _is_excluded(name: str, globs: Iterable[str]) -> bool:
-    """A glob may match any whole parts of the path, so `test` stands for a folder too."""
-    return any(fnmatch(f"/{name}/", f"*/{each.removeprefix('./').strip('/')}/*") for each in globs)
+def _expand(pattern: str, follow: bool) -> list[Input]:
+    if pattern == "-":
+        return [Input(STDIN)]
+    if is_url(pattern):
+        from stream.storage.remote_listing import list_remote
 
-
-def _refuse_doubtful(found: list[Input]) -> None:
-    if doubtful := next((each.name for each in found if each.is_doubtful), None):
-        glob = "*" + "".join(Path(doubtful).suffixes[-2 if uncompressed_name(doubtful) != doubtful else -1 :])
-        choices = f"to pack such files, give globs in place of the folder; to leave them out, pass --exclude {glob!r}"
-        raise DataError(f"this file may be data, or be about the data; {choices}", doubtful)
+        return list_remote(pattern)
+    return list_local(pattern, follow)
 
 
 def _why_nothing(pattern: str) -> str:
@@ -128,122 +109,3 @@ def require_known(source: Any, names: set[str]) -> None:
             name == path or fnmatch(name, path.replace("**/", "*")) or name.startswith(path + os.sep) for name in names
         ):
             raise DataError("no such file, and no match as a glob", pattern)
-
-
-def _refuse_splits(found: list[Input]) -> None:
-    """A dataset's folder often holds its test split too. Only what tells the files apart is looked at."""
-    names = [each.name for each in found]
-    if any(PART_NAME.match(os.path.basename(name)) and "validation-" in name for name in names):
-        return  # An output folder's manifest tells its splits apart.
-    # The folders that the first and last name share are those that all do.
-    shared = takewhile(lambda pair: pair[0] == pair[1], zip(names[0].split("/"), names[-1].split("/"), strict=False))
-    start = sum(len(folder) + 1 for folder, _ in shared)
-    held_out = [name for name in names if _HELD_OUT.search(name, start)]
-    if held_out and len(held_out) < len(names):
-        globs = ",".join(islice(_globs_for(held_out, {*names} - {*held_out}, start), _MOST_ADVISED))
-        choices = f"leave it out with --exclude {globs!r}, or give the splits as inputs of their own to train on all"
-        raise DataError(f"this looks like a held-out split; {choices}", held_out[0])
-
-
-def _globs_for(held_out: list[str], kept: set[str], start: int) -> Iterator[str]:
-    """Short globs that leave out the `held_out` and none of the `kept`, though a folder above may have such a name."""
-    while held_out:
-        name = held_out[0]
-        end = f"{name}/".index("/", next(_HELD_OUT.finditer(name, start)).end())
-        parts = re.sub(r"[][,*]", "?", name[:end]).split("/")
-        tails = ["/".join(parts[-count:]) for count in range(1, len(parts) + 1)]
-        tried = [re.sub(r"\d+", "*", tails[0]), *tails]
-        yield (glob := next((each for each in tried if not any(_is_excluded(one, [each]) for one in kept)), tails[-1]))
-        held_out = [each for each in held_out[1:] if not _is_excluded(each, [glob])]
-
-
-def _expand(pattern: str, follow: bool) -> list[Input]:
-    if pattern == "-":
-        return [Input(STDIN)]
-    if is_url(pattern):
-        from stream.storage.remote import list_remote
-
-        return list_remote(pattern)
-    # A name that exists is never a glob, whatever characters it holds.
-    matches = [pattern] if os.path.lexists(pattern) else glob.glob(os.path.expanduser(pattern), recursive=True)
-    matched, walked = set[str](), set[str]()
-    for match in matches:
-        if not os.path.isdir(match):
-            if match == pattern or _is_wanted_match(match, pattern, follow):
-                matched.add(os.path.normpath(match))
-        elif match == pattern or not _is_output(match) or (not follow and all(map(_is_output, matches))):
-            walked.update(_walk(match, ()))
-    is_as_given = follow or os.path.isfile(pattern)  # In a feed, a dataset may be half written.
-    saved, inputs = SavedDatasets(matched | walked, _start_of), []
-    for name in sorted(matched | walked):
-        if is_as_given and not follow:
-            saved.warn_if_unlisted(name)
-        is_wanted = None if is_as_given else saved.holds_rows(name)
-        if is_wanted is None:
-            is_wanted = name in matched or is_data(name, _start_of)
-        if is_wanted is False:
-            continue
-        with io_errors(name, "read it"):
-            try:
-                inputs.append(_local_input(name) if is_wanted else Input(name, is_doubtful=True))
-            except FileNotFoundError:
-                if not follow:
-                    raise
-    return _with_links_marked(inputs)
-
-
-def _with_links_marked(inputs: list[Input]) -> list[Input]:
-    """Of several names for one file, the one that counts is the first that passes through the fewest links."""
-    inodes = Counter(each.inode for each in inputs)
-    real = {each.name: os.path.realpath(each.name) for each in inputs if each.inode and inodes[each.inode] > 1}
-    counted: dict[str, str] = {}
-    for name in sorted(real, key=_links_in):
-        counted.setdefault(real[name], name)
-    links = {name: counted[path] for name, path in real.items() if counted[path] != name}
-    return [replace(each, same_as=links[each.name]) if each.name in links else each for each in inputs]
-
-
-def _links_in(name: str) -> int:
-    return sum(path.is_symlink() for path in (Path(name), *Path(name).parents))
-
-
-def _is_wanted_match(match: str, pattern: str, follow: bool) -> bool:
-    """A wildcard does not lead into an output folder, nor, under `follow`, to a file that is about to be renamed."""
-    folder = os.path.dirname(match)
-    if not os.path.expanduser(pattern).startswith(folder) and _is_output(folder):
-        return False
-    return not (follow and re.search(UNDER_WAY, match, re.IGNORECASE))
-
-
-def _walk(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in ancestors:  # A loop of links.
-        return
-    entries = []
-    # A folder that has just been removed holds nothing.
-    with io_errors(folder, "list it"), suppress(FileNotFoundError, NotADirectoryError):
-        entries = list(os.scandir(folder))
-    for entry in entries:
-        path = os.path.normpath(entry.path)
-        if not entry.is_dir():
-            yield path
-        elif not entry.name.startswith(".") and entry.name not in ("__MACOSX", "lost+found") and not _is_output(path):
-            yield from _walk(path, (*ancestors, real))
-
-
-def _is_output(folder: str) -> bool:
-    return os.path.isdir(os.path.join(folder, PRIVATE_FOLDER))
-
-
-def _start_of(name: str, size: int = 256) -> bytes:
-    if os.path.isfile(name):
-        with io_errors(name, "read it"), suppress(FileNotFoundError), open(name, "rb") as file:
-            return file.read(size)
-    return b""
-
-
-def _local_input(name: str) -> Input:
-    status = os.stat(name)
-    if not stat.S_ISREG(status.st_mode):
-        return Input(name)
-    return Input(name, status.st_size, str(status.st_mtime_ns), status.st_ino)

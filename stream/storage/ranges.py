@@ -79,7 +79,7 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
 def ranges_of(name: str, size: int) -> Ranges:
     """Whatever is at `name` at each read, for a reader that has checksums. This makes no request."""
     if is_url(name):
-        from stream.storage.remote import RemoteRanges
+        from stream.storage.remote_ranges import RemoteRanges
 
         return RemoteRanges(name, size)
     return LocalFile(name, size)
@@ -88,7 +88,7 @@ def ranges_of(name: str, size: int) -> Ranges:
 def pinned_ranges(name: str) -> Ranges:
     """The file as it is now. Once it has changed, each read fails."""
     if is_url(name):
-        from stream.storage.remote import PinnedRanges
+        from stream.storage.remote_ranges import PinnedRanges
 
         return PinnedRanges.of(name)
     if not stat.S_ISREG((status := os.stat(name)).st_mode):

@@ -77,6 +77,13 @@ class Retries:
         self.failures += 1
 
 
+def ask(
+    name: str, request: Callable[[], Result], patience: Patience | None = None, *, first_contact: bool = False
+) -> Result:
+    """The answer to a `request` about `name` that changes nothing, with the usual retries."""
+    return retried(lambda: in_thread(request), Retries(name, first_contact=first_contact), patience or Patience())
+
+
 def retried(
     begin: Callable[[], Future[Result]],
     retries: Retries,
@@ -115,8 +122,8 @@ def _awaited(attempt: Future[Result], patience: Patience, watch: Callable[[float
         attempt.cancel()
 
 
-def in_thread(work: Callable[[], Result]) -> Future[Result]:
-    """Begin work that is harmless if it ends late. Unlike a Job or an executor's thread, no exit waits for it."""
+def in_thread(work: Callable[[], Result], name: str = "ask") -> Future[Result]:
+    """Begin work that is harmless if it ends late. Unlike an executor's thread, no exit waits for it."""
     future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
 
@@ -126,5 +133,5 @@ def in_thread(work: Callable[[], Result]) -> Future[Result]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="streampack-ask", daemon=True).start()
+    threading.Thread(target=run, name=f"streampack-{name}", daemon=True).start()
     return future

@@ -9,14 +9,17 @@ from stream.errors import DataError, printable
 
 log = logging.getLogger("stream")
 
+# Gives up to so many first bytes of a file, and none if there is no such file.
+ReadStart = Callable[[str, int], bytes]
+
 _STATE = "state.json"
 _DESCRIPTIONS = (_STATE, "dataset_info.json")
 
 
 class SavedDatasets:
-    """For one listing, which found `names` by a folder or a wildcard. `read` gives the start of a file."""
+    """For one listing, which found `names` by a folder or a wildcard."""
 
-    def __init__(self, names: set[str], read: Callable[[str, int], bytes]) -> None:
+    def __init__(self, names: set[str], read: ReadStart) -> None:
         self._names = names
         self._read = read
         self._data_files = cache(self._listed_in)

@@ -12,11 +12,9 @@ from fsspec.asyn import sync
 
 from stream.errors import import_extra
 from stream.storage.clients import filesystem_of, public_name
-from stream.storage.failures import Refused, failure_of
+from stream.storage.failures import REPLACED, Refused, failure_of
 from stream.storage.inputs import Input
 from stream.storage.local import CHUNK_BYTES, IDLE, Chunks
-
-REPLACED = "it was replaced while being read"
 
 _SILENT_SECONDS = 60
 

@@ -16,9 +16,10 @@ from folder_kit import flags, pack
 from support import run, sequences, started, wait_until
 
 import stream
-from stream.reading import following, identity, probing
+from stream.reading.following import feed as following
+from stream.reading.following import identity, probing
+from stream.reading.following.birth import birth_of
 from stream.reading.framing import Frames
-from stream.storage.birth import birth_of
 
 pytestmark = pytest.mark.usefixtures("folder_inputs")
 

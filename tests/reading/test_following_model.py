@@ -16,7 +16,9 @@ from support import wait_until
 import stream
 from stream.dataset.folder import Folder
 from stream.dataset.verify import find_faults
-from stream.reading import following, identity, probing, reader
+from stream.reading import reader
+from stream.reading.following import feed as following
+from stream.reading.following import identity, probing
 from stream.writing import commit, sightings
 
 SEEDS = int(os.environ.get("STREAMPACK_FOLLOWING_SEEDS", "24"))

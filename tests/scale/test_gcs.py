@@ -11,7 +11,7 @@ from server_kit import serving
 from support import needs
 
 import stream
-from stream.storage import remote, retry
+from stream.storage import buckets, retry
 
 TEXTS = texts(400)
 
@@ -73,7 +73,7 @@ def gcs(monkeypatch):
 
 
 def test_an_object_stored_with_gzip_encoding_is_read_in_ranges(gcs, monkeypatch):
-    monkeypatch.setattr(remote, "_BLOCK_BYTES", 4000)
+    monkeypatch.setattr(buckets, "BLOCK_BYTES", 4000)
     gcs.objects["in/b"], gcs.encoded = gzip.compress(lines(texts(400, "b"))), {"in/b"}
     assert read("gs://b/in") == TEXTS + texts(400, "b")
 

@@ -15,7 +15,7 @@ from scale_kit import FLAGS, OPTIONS, command, free_port, lines, parquet, read, 
 from support import needs, started
 
 import stream
-from stream.storage import remote, retry
+from stream.storage import buckets, remote, remote_listing, remote_ranges, retry
 
 needs("aiohttp")
 
@@ -140,13 +140,13 @@ def test_a_drop_is_resumed_where_no_etag_vouches_for_the_rest(site, mirrors, has
 
 
 def test_ranges_from_several_mirrors_are_checked_against_one_copy(site, monkeypatch):
-    monkeypatch.setattr(remote, "_BLOCK_BYTES", 4000)
-    with remote.open_remote(*remote.list_remote(site.url)) as file:
+    monkeypatch.setattr(buckets, "BLOCK_BYTES", 4000)
+    with remote_ranges.open_remote(*remote_listing.list_remote(site.url)) as file:
         start = file.read(1500)
         site.mirrors = 1000
         assert start + file.read() == BODY
     site.mirrors = 1
-    with remote.open_remote(*remote.list_remote(site.url)) as file:
+    with remote_ranges.open_remote(*remote_listing.list_remote(site.url)) as file:
         file.read(1500)
         site.body = BODY.replace(b"a2", b"b2")
         with pytest.raises(stream.DataError, match="replaced while being read"):
@@ -220,7 +220,7 @@ def test_a_lost_connection_is_not_called_damage_to_a_parquet_file(site):
 def test_a_silent_server_leaves_the_reader_free_to_stop(site):
     speak = threading.Event()
     site.faults = iter([speak])
-    with closing(remote.remote_chunks(*remote.list_remote(site.url))) as chunks:
+    with closing(remote.remote_chunks(*remote_listing.list_remote(site.url))) as chunks:
         assert [next(chunks) for _ in range(3)] == [b""] * 3
         speak.set()
         assert b"".join(chunks) == BODY

@@ -40,7 +40,7 @@ from stream.dataset.verify import find_faults
 from stream.errors import Stopped
 from stream.running.host import Host
 from stream.running.outputs import run_to_folder
-from stream.storage import remote, remote_store, retry
+from stream.storage import buckets, remote_listing, remote_ranges, remote_store, retry
 from stream.storage.remote_store import RemoteStore
 
 s3fs = imported("s3fs")
@@ -132,7 +132,7 @@ def test_files_folders_and_globs(s3, bucket):
     s3.call_s3("put_object", Bucket=bucket[5:], Key="in/sub/")
 
     def names(pattern):
-        return [each.name.removeprefix(f"{bucket}/") for each in remote.list_remote(f"{bucket}/{pattern}")]
+        return [each.name.removeprefix(f"{bucket}/") for each in remote_listing.list_remote(f"{bucket}/{pattern}")]
 
     assert names("in") == names("in/") == data
     assert names("") == [*data, "input.jsonl"]
@@ -140,9 +140,9 @@ def test_files_folders_and_globs(s3, bucket):
     assert names("in/[x].jsonl") == data[:1]
     assert names("in/[os]u*") == data[3:]
     assert names("in/out") == ["in/out/p.jsonl"]
-    (before,) = remote.list_remote(f"{bucket}/in/b.*")
+    (before,) = remote_listing.list_remote(f"{bucket}/in/b.*")
     s3.pipe_file(before.name, lines(["y"]))
-    (after,) = remote.list_remote(f"{bucket}/in/b.*")
+    (after,) = remote_listing.list_remote(f"{bucket}/in/b.*")
     assert before.size == after.size == len(record) and before.stamp != after.stamp
     for pattern, cause in {"none.jsonl": "not found", "none*": "no match", "docs": "no data files"}.items():
         with pytest.raises(stream.DataError, match=cause):
@@ -150,7 +150,7 @@ def test_files_folders_and_globs(s3, bucket):
 
 
 def test_inputs_are_read_in_blocks(s3, bucket, source, monkeypatch):
-    monkeypatch.setattr(remote, "_BLOCK_BYTES", 16_000)
+    monkeypatch.setattr(buckets, "BLOCK_BYTES", 16_000)
     s3.pipe({f"{bucket}/in/b.parquet": parquet(texts(600, "b")), f"{bucket}/in/c.jsonl": b""})
     assert read(f"{bucket}/in") == TEXTS + texts(600, "b")
 
@@ -164,7 +164,7 @@ def meddled(monkeypatch):
         block = await real(self, path, start=start, **options)
         return await asyncio.to_thread(changes[0], block) if start else block
 
-    monkeypatch.setattr(remote, "_BLOCK_BYTES", 16_000)
+    monkeypatch.setattr(buckets, "BLOCK_BYTES", 16_000)
     monkeypatch.setattr(s3fs.S3FileSystem, "_cat_file", cat_file)
     s3fs.S3FileSystem.clear_instance_cache()
     yield changes.append
@@ -486,8 +486,8 @@ def test_a_bin_in_a_bucket_is_read_by_its_range_or_from_a_cache(s3, bucket, form
     records = [{"text": text} for text in texts(3000)]
     to_folder(records, f"{bucket}/out", format=format, part_bins=1000)
     to_file(records, single := f"{bucket}/one{FORMATS[format]}")
-    expected, fetched, real = rows(f"{bucket}/out"), [], remote.RemoteRanges.read
-    monkeypatch.setattr(remote.RemoteRanges, "read", lambda *given: fetched.append(got := real(*given)) or got)
+    expected, fetched, real = rows(f"{bucket}/out"), [], remote_ranges.RemoteRanges.read
+    monkeypatch.setattr(remote_ranges.RemoteRanges, "read", lambda *given: fetched.append(got := real(*given)) or got)
     for location in (single, f"{bucket}/out"):
         data = stream.BinDataset(location)
         assert len(data) == len(expected)

@@ -10,7 +10,7 @@ from feed_kit import OPTIONS, finish, lines, packed, write
 from folder_kit import pack
 
 import stream
-from stream.storage import listing
+from stream.storage import local_listing
 from stream.storage.listing import list_inputs
 
 pytestmark = pytest.mark.usefixtures("folder_inputs")
@@ -35,7 +35,7 @@ def test_a_file_that_is_named_twice_is_read_twice():
 def test_a_run_that_began_by_reading_links_goes_on_so(monkeypatch):
     os.symlink("a.jsonl", "in/z.jsonl")
     with monkeypatch.context() as patch, pytest.raises(stream.errors.Stopped):
-        patch.setattr(listing, "_with_links_marked", lambda inputs: inputs)
+        patch.setattr(local_listing, "_with_links_marked", lambda inputs: inputs)
         pack(stop_after=10)
     assert pack().records_read == 34
     assert len(json.loads(Path("out/manifest.json").read_text())["inputs"]) == 4

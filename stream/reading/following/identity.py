@@ -28,9 +28,9 @@ from msgspec.structs import replace
 
 from stream.errors import FeedError
 from stream.model.positions import InputPosition
-from stream.reading.probing import Moved, Probe
+from stream.reading.following.birth import birth_of
+from stream.reading.following.probing import Moved, Probe
 from stream.reading.schedule import start_of
-from stream.storage.birth import birth_of
 from stream.storage.inputs import Input, uncompressed_name
 
 # How long a copy may stand unchanged beside its original, which a compressor removes only once the copy is whole.

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from stream.errors import BadRecord, FeedError, StreamError, printable
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
+from stream.reading.following.identity import Known, Roster, as_seen
+from stream.reading.following.probing import Probe, opened_if_same
+from stream.reading.following.tail import Tail
 from stream.reading.frames import FrameSource
-from stream.reading.framing import Raw
-from stream.reading.identity import Known, Roster, as_seen
-from stream.reading.probing import Probe, opened_if_same
-from stream.reading.tail import Tail
+from stream.reading.raw_records import Raw
 from stream.reading.tracking import Batches, Look, Tracker, checksum
 from stream.storage.inputs import Input
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from stream.errors import BadRecord, DataError
-from stream.reading.framing import Frames, Raw, too_large
-from stream.settings import TxtRecord
+from stream.reading.formats import ChooseColumns
+from stream.reading.raw_records import Frames, Raw, too_large
+from stream.settings import Settings, TxtRecord
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -47,7 +48,11 @@ class Lines:
         return lines
 
 
-class TextFramer:
+def cutter(name: str, settings: Settings, choose: ChooseColumns) -> "TextCutter":
+    return TextCutter(name, settings.max_record_bytes, settings.txt_record or "file", settings.text_field or "text")
+
+
+class TextCutter:
     """A record is numbered by its first line. It neither begins nor ends with a blank one, nor ends in a line feed."""
 
     def __init__(self, name: str, limit: int, unit: TxtRecord, field: str) -> None:

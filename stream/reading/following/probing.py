@@ -9,11 +9,11 @@ from typing import IO
 
 from stream.errors import ResumeError, io_errors
 from stream.model.positions import InputPosition
+from stream.reading.following.birth import birth_of
+from stream.reading.following.tail import Tail
 from stream.reading.frames import FrameSource
-from stream.reading.framing import Raw
-from stream.reading.tail import Tail
+from stream.reading.raw_records import Raw
 from stream.reading.tracking import Tracker, checksum
-from stream.storage.birth import birth_of
 
 _FIRST_LOOK_BYTES = 8192
 # Files that share a header differ within so many records.

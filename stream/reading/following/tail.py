@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import IO
 
 from stream.reading.frames import FrameSource, capped
-from stream.reading.framing import FrameStream
-from stream.reading.tables import TABLE_KINDS, table_kind
+from stream.reading.raw_records import FrameStream
 from stream.storage.compression import Decompressor
+from stream.storage.input_formats import TABLE_FORMATS, InputFormat, table_format
 from stream.storage.local import CHUNK_BYTES, gathered
 
 # So many bytes at each end of what has been read are looked at again, to notice a file that was written anew in place.
@@ -44,13 +44,13 @@ class Tail:
 
     def _uncapped(self, file: IO[bytes], end: int, is_last: bool) -> FrameStream:
         start = b"" if self.offset else os.pread(file.fileno(), 8, 0)
-        if kind := table_kind(start):
+        if table := table_format(start):
             size = os.fstat(file.fileno()).st_size
-            if is_last or kind.is_whole(file):
-                yield from self._source.table_frames(kind, file, self._name)
+            if is_last or _is_whole_table(table, file):
+                yield from self._source.table_frames(table, file, self._name)
                 self._source.bytes_read += size
                 self._is_table, self.offset = True, size
-        elif self.offset or is_last or not any(each.start.startswith(start) for each in TABLE_KINDS):
+        elif self.offset or is_last or not any(each.start.startswith(start) for each in TABLE_FORMATS):
             yield from self._framer.frames(gathered(self._plain(file, end, is_last)))
             yield from self._framer.finish() if is_last else self._framer.catch_up(follow=True)
 
@@ -68,3 +68,8 @@ class Tail:
             yield from self._decompressor.feed(data[overlap:])
         if is_last:
             yield from self._decompressor.finish()
+
+
+def _is_whole_table(format: InputFormat, file: IO[bytes]) -> bool:
+    file.seek(max(len(format.start), file.seek(0, os.SEEK_END) - len(format.end)))
+    return file.read(len(format.end)) == format.end

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import islice
 
 from stream.errors import BadRecord, DataError, excerpt
-from stream.reading.framing import Frames, Raw, too_large
-from stream.reading.plain_text import Lines, raw_of
-from stream.reading.tables import ChooseColumns
+from stream.reading.formats import ChooseColumns
+from stream.reading.formats.plain_text import Lines, raw_of
+from stream.reading.raw_records import Frames, Raw, too_large
 from stream.settings import Settings
 
 _DELIMITERS = "\t;,"
@@ -43,7 +43,11 @@ class _Header:
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
-class SheetFramer:
+def cutter(name: str, settings: Settings, choose: ChooseColumns) -> "SheetCutter":
+    return SheetCutter(name, settings, choose)
+
+
+class SheetCutter:
     """A record is numbered by its first line. Its keys are in lower case, or as a flag spells them.
 
     A column that is kept stands under both spellings, since keeping `Label` must not hide a `label` from the parser.
