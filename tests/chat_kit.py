@@ -1,20 +1,16 @@
 """Small tokenizers of each family, and ways to read a result, for the fine-tuning tests."""
 
+import asyncio
 import json
 from array import array
 from collections import Counter
 from functools import cache
-from itertools import groupby, pairwise
+from itertools import count, groupby, pairwise
 
 import tokenizers
 
-from stream import Settings
-from stream.encoding.chat.encoder import ChatEncoder
-from stream.errors import BadRecord
-from stream.model.encoded import Room
-from stream.parsing.fine_tuning import FineTuningReader
-from stream.tokenizer.model_files import byte_alphabet
-from stream.tokenizer.tokenizer import Tokenizer
+import stream
+from stream import Reject, stages
 
 HAS_OFFSETS = not hasattr(tokenizers.Tokenizer, "compile")
 SPECIALS = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
@@ -25,6 +21,10 @@ CHATML = (
 SENTENCEPIECE = ["metaspace-first", "metaspace-always", "legacy", "stripping"]
 LOSSLESS = ["byte-level", "prefix-space", *SENTENCEPIECE]
 KINDS = [*LOSSLESS, "nfc", "unigram", "wordpiece"]
+
+# How a byte-level vocabulary spells each byte.
+_STAND_INS = map(chr, count(256))
+BYTE_NAMES = [chr(byte) if chr(byte).isprintable() and byte != 32 else next(_STAND_INS) for byte in range(256)]
 
 _CORPUS = "user\nhello there\n\nassistant\n\nthe answer is four. A: hello  Q: what is it? caf\u00e9 " * 2
 _LETTERS = [chr(code) for code in range(33, 127)] + ["\u00e9"]
@@ -56,8 +56,7 @@ def definition(kind):
     words = [" " + word for word in _CORPUS.split(" ")] + _CORPUS.split(" ") + ["  ", "\n\n"] * 3
     pre_tokenizer = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": False}
     if kind in ("byte-level", "prefix-space", "nfc"):
-        alphabet = byte_alphabet()
-        model = _bpe(alphabet, [[alphabet[byte] for byte in word.encode()] for word in words])
+        model = _bpe(BYTE_NAMES, [[BYTE_NAMES[byte] for byte in word.encode()] for word in words])
         spaced = kind == "prefix-space"
         pre_tokenizer = {"type": "ByteLevel", "add_prefix_space": spaced, "trim_offsets": False, "use_regex": True}
         normalizer = {"type": "NFC"} if kind == "nfc" else None
@@ -94,34 +93,51 @@ def definition(kind):
     return json.dumps({"version": "1.0", "added_tokens": added, **parts, "decoder": None, "model": model})
 
 
-def load(folder, kind="bytes", template=None, config=None, **options):
-    """A tokenizer and its settings, with their files in `folder`."""
-    if kind != "bytes":
-        (folder / "tokenizer.json").write_text(definition(kind))
-        named = {"bos_token": "<s>", "eos_token": "</s>"}
-        (folder / "tokenizer_config.json").write_text(json.dumps(named | (config or {})))
+def model_in(folder, template=CHATML, kind="bytes", config=None, **options):
+    """The options for a tokenizer and a template, whose files are written to `folder`."""
     if template is not None:
         options["chat_template"] = folder / "given.jinja"
         options["chat_template"].write_text(template, encoding="utf-8")
-    settings = Settings(pack_size=64, tokenizer="bytes" if kind == "bytes" else folder, **options)
-    return Tokenizer(settings), settings
+    if kind == "bytes":
+        return {"tokenizer": "bytes", "engine": "tokenizers"} | options
+    (folder / "tokenizer.json").write_text(definition(kind))
+    named = {"bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | (config or {})))
+    return {"tokenizer": folder} | options
 
 
-def chat_encoder(folder, template=CHATML, kind="bytes", **options):
-    return encoder_of(*load(folder, kind, template, **options))
+def _through(chain, records, options):
+    """For each record, its Reject or the list of what the stages of `chain` make of it."""
+    settings = stream.Settings(pack_size=1 << 20, **{"on_error": "skip"} | options)
+    results = [[] for _ in records]
+
+    async def collect():
+        batches = stages.read(records, settings)
+        for stage in chain:
+            batches = stage(batches, settings)
+        async for batch in batches:
+            for line, record in zip(batch.lines, batch.records, strict=True):
+                results[line - 1].append(record)
+            for reject in batch.rejects:
+                results[reject.line - 1] = reject
+
+    asyncio.run(collect())
+    return results
 
 
-def encoder_of(tokenizer, settings):
-    return ChatEncoder(tokenizer, settings, Room(1 << 20))
+def parsed(record, **options):
+    """The record as the stages before `tokenize` leave it, or its Reject."""
+    [result] = _through([stages.parse, stages.normalize], [record], options)
+    return result if isinstance(result, Reject) else result[0]
 
 
-def read_chat(turns, tools=None, system=None):
-    return FineTuningReader(Settings()).read({"messages": turns, "tools": tools, "system": system}, "messages")
+def encode(options, records):
+    """The sequences of each record, or its Reject."""
+    return _through([stages.parse, stages.tokenize], records, options)
 
 
-def encode(encoder, records):
-    """The tokens of each record, or why it has none."""
-    return encoder.encode(records).results
+def record_of(turns, tools=None, **beside):
+    return {"messages": turns, "tools": tools, **beside}
 
 
 def dialogue(*contents):
@@ -140,14 +156,14 @@ def ids_of(tokens):
 
 def shown(result):
     """A result of the `bytes` tokenizer as text with the trained parts in «», or the reason for having none."""
-    if isinstance(result, BadRecord):
-        return result.reason
-    if isinstance(result, list):
-        return " + ".join(map(shown, result))
-    runs = groupby(zip(ids_of(result), result.mask or bytes(len(result)), strict=True), lambda pair: pair[1])
+    return result.reason if isinstance(result, Reject) else " + ".join(map(_marked, result))
+
+
+def show(options, turns, tools=None):
+    return shown(encode(options, [record_of(turns, tools)])[0])
+
+
+def _marked(tokens):
+    runs = groupby(zip(ids_of(tokens), tokens.mask or bytes(len(tokens)), strict=True), lambda pair: pair[1])
     spelled = [(bit, b"".join(b"<|endoftext|>" if i == 256 else bytes([i]) for i, _ in run)) for bit, run in runs]
     return "".join(f"«{text.decode()}»" if bit else text.decode() for bit, text in spelled)
-
-
-def show(encoder, turns, tools=None):
-    return shown(encode(encoder, [read_chat(turns, tools)])[0])

@@ -1,14 +1,20 @@
+"""The `Chat` that a stage of the user's gets, however the turns were stored."""
+
 import copy
+import json
 import subprocess
 import sys
 
 import pytest
-from chat_kit import calling, dialogue, read_chat
+from chat_kit import calling, dialogue, parsed, record_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stream.errors import BadRecord
-from stream.parsing.normalizer import map_text
+from stream import DataError, Reject
+
+
+def read_chat(turns, tools=None, system=None, **options):
+    return parsed(record_of(turns, tools, system=system), **options)
 
 
 def test_sharegpt_turns_become_messages():
@@ -61,7 +67,7 @@ def test_a_lone_function_call_is_a_tool_call():
         ({"from": "narrator", "value": "a"}, "unknown-role"),
         ({"role": "user", "content": True}, "wrong-type"),
         ({"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}, "non-text-content"),
-        ({"role": "user", "content": "a", "extra": object()}, "wrong-type"),
+        ({"role": "user", "content": "a", "extra": json.loads("[" * 101 + "]" * 101)}, "wrong-type"),
         ({"role": "assistant", "content": "a", "thinking": 1}, "wrong-type"),
         ({"role": "assistant", "tool_calls": [{"function": {}}]}, "missing-field"),
         (calling([1]), "wrong-type"),
@@ -73,10 +79,10 @@ def test_a_lone_function_call_is_a_tool_call():
     ids=lambda value: str(value)[:40],
 )
 def test_a_bad_turn_is_named(turn, reason):
-    with pytest.raises(BadRecord) as caught:
-        read_chat([*dialogue("q"), turn])
-    assert (caught.value.reason, caught.value.fault) == (reason, True)
-    assert caught.value.detail.startswith("turn 2: ")
+    reject = read_chat([*dialogue("q"), turn])
+    assert (reject.reason, reject.detail[:8]) == (reason, "turn 2: ")
+    with pytest.raises(DataError, match="record 1: turn 2: "):
+        read_chat([*dialogue("q"), turn], on_error="fail")
 
 
 _WORDS = st.sampled_from(
@@ -89,17 +95,13 @@ _JSON = st.recursive(
 
 @given(st.fixed_dictionaries({"role": st.just("assistant")}, optional={"content": _JSON, "tool_calls": _JSON}) | _JSON)
 def test_any_json_is_a_chat_or_a_bad_record(turn):
-    try:
-        chat = read_chat([turn])
-    except BadRecord:
-        return
-    assert map_text(chat, str) == chat
+    chat = read_chat([turn])
+    assert isinstance(chat, Reject) or read_chat([turn], normalize=str) == chat
 
 
-def test_map_text_changes_text_and_leaves_structure():
-    chat = read_chat([*dialogue([{"type": "text", "text": "q"}] * 2), calling({"city": "oslo"}, "a", thinking="r")])
-    chat.prompt_turns = 1
-    changed = map_text(chat, str.upper)
+def test_normalizing_changes_text_and_leaves_structure():
+    question, answer = dialogue([{"type": "text", "text": "q"}] * 2), calling({"city": "oslo"}, "a", thinking="r")
+    changed = parsed({"prompt": question, "completion": [answer]}, normalize=str.upper)
     expected = calling({"city": "oslo"}, "A", thinking="R", reasoning_content="R", reasoning="R")
     assert changed.messages == [*dialogue([{"type": "text", "text": "Q"}] * 2), expected]
     assert changed.prompt_turns == 1

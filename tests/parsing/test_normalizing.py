@@ -4,14 +4,13 @@ import sys
 import unicodedata
 
 import pytest
+from chat_kit import parsed
 from hypothesis import given
 from hypothesis import strategies as st
 from support import EOS, texts_of
 from tokenizer_kit import encoded, reference
 
-import stream
 from stream.parsing.finder import TokenFinder
-from stream.parsing.normalizer import Normalizer
 
 
 @given(st.lists(st.text("ab<", min_size=1, max_size=5), max_size=5), st.text("ab<", max_size=20))
@@ -52,9 +51,9 @@ def test_each_step_equals_the_normalizer_of_that_name(saved, step):
 
 
 def test_an_unchanged_text_is_the_same_object():
-    normalizer = Normalizer(stream.Settings(pack_size=1, normalize="nfkc,lowercase,strip-accents,strip"))
     text = " ".join(["already", "normal", "日本"])
-    assert normalizer.text(text) is text
+    options = {"normalize": "nfkc,lowercase,strip-accents,strip", "transform": lambda batch: batch.map(lambda _: text)}
+    assert parsed({"text": "other"}, **options) is text
 
 
 def test_steps_apply_in_order_and_spare_added_tokens():

@@ -1,21 +1,17 @@
 import functools
 import json
 import os
+import random
 import subprocess
 import sys
 
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
-from hypothesis import given
-from hypothesis import strategies as st
 from support import EOS, imported, needs, sequences
 from tokenizer_kit import COMPILES, encoded, reference
 
 import stream
-from stream.tokenizer import engines
-from stream.tokenizer.model_files import find_model_files
-from stream.tokenizer.tokenizer import Tokenizer
 
 GPT2 = "openai-community/gpt2"
 # The tokens that follow a text's own, and options.
@@ -50,32 +46,26 @@ def test_ids_are_those_of_tokenizers(model, parse_special):
     assert encoded(model, TEXTS, parse_special=parse_special, **options) == expected
 
 
-@functools.cache
-def loaded(name, engine="auto"):
-    return Tokenizer(stream.Settings(pack_size=1, tokenizer=name, engine=engine))
-
-
-@given(st.lists(st.text(st.characters(max_codepoint=0x52F) | st.sampled_from(" \n'日😀"), max_size=60), max_size=30))
-def test_the_fast_engine_is_chosen_for_gpt2_and_is_exact(texts):
+def check_fastokens(model, alphabet, longest, **options):
     needs("fastokens")
-    tokenizer = loaded(GPT2)
-    assert tokenizer.engine.name == "fastokens"
-    assert list(map(bytes, tokenizer.encode(texts, False))) == tokenizer.reference.encode(texts, False)
+    draw = random.Random(model)
+    texts = ["".join(draw.choices(alphabet, k=draw.randint(0, longest))) for _ in range(2000)]
+    with open(hf_hub_download(model, "tokenizer.json"), encoding="utf-8") as file:
+        expected = [ids + MODELS[model][0] for ids in reference(file.read(), texts)]
+    run = stream.pack(
+        [{"text": text} for text in texts], tokenizer=model, pack_size=1 << 20, strategy="sequential", **options
+    )
+    assert (sequences(run), run.stats.engine) == (expected, "fastokens")
 
 
-@given(st.lists(st.text(st.sampled_from(" \n\r\t\x85\xa0\u180e'sa1½٣.é\U00011de0"), max_size=12), max_size=30))
-def test_fusing_the_digit_split_changes_no_id(texts):
-    needs("fastokens")
-    tokenizer = loaded("HuggingFaceTB/SmolLM2-135M-Instruct", "fastokens")
-    assert list(map(bytes, tokenizer.encode(texts, False))) == tokenizer.reference.encode(texts, False)
+def test_the_fast_engine_is_chosen_for_gpt2_and_is_exact():
+    check_fastokens(GPT2, [*map(chr, range(0x530)), *map(chr, range(128))] + list(" \n'日😀") * 150, 60)
 
 
-def test_an_engine_that_fails_the_probe_is_never_used(monkeypatch, empty_cache):
-    monkeypatch.setattr(engines.FastokensEngine, "encode", lambda self, texts, special: [bytes(4) for _ in texts])
-    run = stream.pack([{"text": "a"}], tokenizer="bytes", pack_size=2)
-    assert (sequences(run), run.stats.engine) == ([[97, EOS]], "tokenizers")
-    with pytest.raises(stream.SettingsError, match="engine='fastokens' cannot run"):
-        encoded("bytes", ["a"], engine="fastokens")
+def test_fusing_the_digit_split_changes_no_id():
+    # Beside tokenizers 1.x the fused split does not know the digits of Unicode 17, and `auto` does not choose it.
+    alphabet = " \n\r\t\x85\xa0\u180e'sa1½٣.é" + "\U00011de0" * (not COMPILES)
+    check_fastokens("HuggingFaceTB/SmolLM2-135M-Instruct", alphabet, 12, engine="fastokens")
 
 
 def test_a_forked_child_does_not_use_its_parents_thread_pools():
@@ -173,7 +163,7 @@ def test_a_sentencepiece_bpe_gets_one_bos_and_one_eos(saved, engine):
 
 @pytest.mark.parametrize("engine", ["auto", "tokenizers"])
 def test_stored_truncation_padding_and_dropout_are_off(saved, engine):
-    model = json.loads(find_model_files("bytes").definition)["model"]
+    model = json.loads(saved()[1])["model"]
     folder, _ = saved(
         truncation={"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
         padding={"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "x"},
@@ -189,7 +179,7 @@ def test_added_tokens_stored_out_of_order_get_the_ids_of_tokenizers(saved):
 
 
 def test_a_long_s_under_a_regex_that_ignores_case(saved):
-    definition = json.loads(find_model_files("bytes").definition)
+    definition = json.loads(saved()[1])
     model = definition["model"] | {"vocab": definition["model"]["vocab"] | {"¿t": 256}, "merges": ["¿ t"]}
     regex = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
     split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}

@@ -1,58 +1,63 @@
-"""The probe's verdict is remembered for one definition and one pair of engines, and for nothing else."""
+"""fastokens is used only once it has passed a probe, whose verdict holds for one definition and pair of engines."""
 
 import json
+import os
+import sys
+from types import SimpleNamespace
 
 import pytest
-from support import needs
+from support import imported, run, sequences
 
 import stream
-from stream.tokenizer import engines, probe
-from stream.tokenizer.tokenizer import Tokenizer
 
-needs("fastokens")
-
-
-@pytest.fixture
-def probes(monkeypatch, empty_cache):
-    made, real = [], probe._verdict
-    monkeypatch.setattr(probe, "_verdict", lambda *given: made.append(1) or real(*given))
-    return made
+fastokens = imported("fastokens")
+RIGHT = [list(b"a b")]
 
 
-def load(name="bytes", engine="fastokens"):
-    tokenizer = Tokenizer(stream.Settings(pack_size=1, tokenizer=name, engine=engine, no_eos=True))
-    return tokenizer.engine.name, tokenizer.vocabulary, tokenizer.prefix, tokenizer.encode(["a b"], False)
+def packed(tokenizer="bytes", engine="fastokens"):
+    bins = stream.pack([{"text": "a b"}], tokenizer=tokenizer, engine=engine, no_eos=True, pack_size=9)
+    return sequences(bins), bins.stats.engine
 
 
-def test_a_second_load_needs_neither_the_probe_nor_tokenizers(probes, monkeypatch):
-    first = load()
-    monkeypatch.setattr(engines.TokenizersEngine, "__init__", None)
-    assert (load(), len(probes)) == (first, 1)
+def verdicts_in(cache):
+    return list((cache / "probes").iterdir())
 
 
-def test_another_definition_or_version_is_probed_anew(probes, saved, monkeypatch):
+def test_a_second_load_needs_neither_the_probe_nor_tokenizers(empty_cache, monkeypatch):
+    assert packed() == (RIGHT, "fastokens")
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    assert packed() == (RIGHT, "fastokens")
+
+
+def test_another_definition_or_version_is_probed_anew(empty_cache, saved, file):
     folder, definition = saved()
-    load(folder)
+    packed(folder)
     model = json.loads(definition)["model"]
     model["vocab"]["a"], model["vocab"]["b"] = model["vocab"]["b"], model["vocab"]["a"]
-    load(saved(model=model)[0])
-    monkeypatch.setattr(probe, "installed_version", lambda library: "99")
-    load(folder)
-    assert len(probes) == 3
+    assert packed(saved(model=model)[0])[0] == [list(b"b a")]
+    assert len(verdicts_in(empty_cache)) == 2
+    newer = file(b"Name: fastokens\nVersion: 99\n", "site/fastokens-99.dist-info/METADATA").parents[1]
+    path = os.pathsep.join([str(newer), *sys.path])
+    flags = "--tokenizer", folder, "--engine", "fastokens", "--no-eos", "--pack-size", 9
+    done = run("pack", "-", *flags, input=b'{"text": "a"}', env=os.environ | {"PYTHONPATH": path})
+    assert (done.returncode, len(verdicts_in(empty_cache))) == (0, 3), done.stderr
 
 
-def test_a_failure_is_remembered_too(probes, monkeypatch):
-    monkeypatch.setattr(engines.FastokensEngine, "encode", lambda self, texts, special: [b""] * len(texts))
-    assert load(engine="auto")[0] == "tokenizers"
-    with pytest.raises(stream.SettingsError, match="differ"):
-        load()
-    assert len(probes) == 1
+def test_an_engine_that_fails_the_probe_is_never_used_and_that_is_remembered(empty_cache, monkeypatch):
+    gives_no_ids = SimpleNamespace(encode_batch_flat=lambda texts, **_: (b"", bytes(8 * (len(texts) + 1))))
+    with monkeypatch.context() as patch:
+        patch.setattr(fastokens, "Tokenizer", SimpleNamespace(from_json_str=lambda _: gives_no_ids))
+        assert packed(engine="auto") == (RIGHT, "tokenizers")
+    with pytest.raises(stream.SettingsError, match=r"engine='fastokens' cannot run.*differ"):
+        packed()
 
 
-def test_a_cache_that_is_damaged_or_cannot_be_written_only_costs_a_probe(probes, empty_cache, monkeypatch):
-    first = load()
-    [verdict] = (empty_cache / "probes").iterdir()
-    verdict.write_bytes(verdict.read_bytes().replace(b'"prefix":[]', b'"prefix":[7]'))
-    assert load() == first
+def test_a_cache_that_is_damaged_or_cannot_be_written_only_costs_a_probe(empty_cache, monkeypatch):
+    packed()
+    [verdict] = verdicts_in(empty_cache)
+    whole = verdict.read_bytes()
+    assert b'"prefix":[]' in whole
+    verdict.write_bytes(whole.replace(b'"prefix":[]', b'"prefix":[7]'))
+    assert (packed(), verdict.read_bytes()) == ((RIGHT, "fastokens"), whole)
     monkeypatch.setenv("STREAMPACK_CACHE", str(verdict))
-    assert (load(), len(probes)) == (first, 3)
+    assert packed() == (RIGHT, "fastokens")

@@ -1,14 +1,8 @@
 """TRL's stock chat templates."""
 
-from functools import cache
 from pathlib import Path
 
 from support import imported
-
-from stream import Settings
-from stream.encoding.chat.encoder import ChatEncoder
-from stream.model.encoded import Room
-from stream.tokenizer.tokenizer import Tokenizer
 
 FOLDER = Path(imported("trl").__file__).parent / "chat_templates"
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -35,9 +29,6 @@ TOOLS = [
 ]
 
 
-@cache
-def encoder_of(name, **options):
-    settings = Settings(
-        pack_size=9, tokenizer="bytes", chat_template=FOLDER / f"{name}.jinja", template_vars=VARIABLES, **options
-    )
-    return ChatEncoder(Tokenizer(settings), settings, Room(1 << 20))
+def stock_model(name, **options):
+    model = {"tokenizer": "bytes", "engine": "tokenizers", "chat_template": FOLDER / f"{name}.jinja"}
+    return model | {"template_vars": VARIABLES} | options

@@ -6,11 +6,9 @@ from itertools import count
 
 import pytest
 from chat_kit import encode, shown
-from stock_kit import ACCEPTED, TOOLS, encoder_of
+from stock_kit import ACCEPTED, TOOLS, stock_model
 
-from stream import Settings
-from stream.errors import BadRecord
-from stream.parsing.fine_tuning import FineTuningReader
+from stream import Reject
 
 CONVERSATIONS = 40
 WORD = re.compile(r"W\d+x")
@@ -88,13 +86,10 @@ def ordinary_conversations():
                 yield made
 
 
-def pack(encoder, made):
-    """The marked texts, end to end, or None for a bad record."""
-    try:
-        [result] = encode(encoder, [FineTuningReader(Settings()).read(made.record, "messages")])
-    except BadRecord:
-        return None
-    return None if isinstance(result, BadRecord) and result.fault else shown(result)
+def pack(name, conversations):
+    """The marked texts of each, end to end, or None for a bad record."""
+    results = encode(stock_model(name), [made.record for made in conversations])
+    return [None if isinstance(each, Reject) and each.reason != "nothing-to-train" else shown(each) for each in results]
 
 
 def trained_units(marked):
@@ -103,16 +98,14 @@ def trained_units(marked):
 
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_odd_conversations(name):
-    encoder, draw, packed = encoder_of(name), random.Random(name), 0
+    draw = random.Random(name)
+    odd = [odd_conversation(draw) for _ in range(CONVERSATIONS)]
+    texts = pack(name, [*odd, *ordinary_conversations()])
     # What a template trains of its own in an ordinary conversation: terminators, and the syntax of calls and reasoning.
-    syntax = {unit for made in ordinary_conversations() for unit in trained_units(pack(encoder, made) or "")}
+    syntax = {unit for marked in texts[CONVERSATIONS:] for unit in trained_units(marked or "")}
     syntax |= {"<think>", "</think>"}  # The data spells these.
-    for _ in range(CONVERSATIONS):
-        made = odd_conversation(draw)
-        marked = pack(encoder, made)
-        if marked is None:
-            continue
-        packed += 1
+    packed = [(made, marked) for made, marked in zip(odd, texts, strict=False) if marked is not None]
+    for made, marked in packed:
         trained = WORD.findall("".join(re.findall("«(.*?)»", marked, re.DOTALL)))
         assert sorted(trained) == sorted(made.wanted), (marked, made.record)
         assert trained_units(marked) <= syntax, (trained_units(marked) - syntax, marked, made.record)

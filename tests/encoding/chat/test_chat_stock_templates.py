@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from chat_kit import calling, dialogue, show
-from stock_kit import ACCEPTED, FOLDER, TOOLS, VARIABLES, encoder_of
+from chat_kit import calling, dialogue, encode, record_of, shown
+from stock_kit import ACCEPTED, FOLDER, TOOLS, VARIABLES, stock_model
 from support import imported
 
 jinja_utils = imported("transformers.utils.chat_template_utils")
@@ -52,10 +52,9 @@ def essence(trained):
 
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_the_text_and_mask_of_one_rendering(name):
-    encoder = encoder_of(name, split_turns=False)
-    for case, (turns, tools) in CASES.items():
+    results = encode(stock_model(name, split_turns=False), [record_of(*case) for case in CASES.values()])
+    for (case, (turns, tools)), marked in zip(CASES.items(), map(shown, results), strict=True):
         text, own_spans = reference(name, turns, tools)
-        marked = show(encoder, turns, tools)
         if "«" not in marked:  # Whether it may be refused is tested with the answers as they are served.
             assert case != "plain"
             continue
@@ -73,14 +72,15 @@ def test_the_text_and_mask_of_one_rendering(name):
 
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_repeated_and_imitating_contents_do_not_move_the_mask(name):
-    encoder = encoder_of(name)
-    marked = show(encoder, PLAIN)
-    last = bare(marked.split(" + ")[-1])
-    imitation = re.sub("</?think>", "", last[last.index("OTHER1") : last.index("OWN2")]) + "."
-    for content in ("same", imitation):
+    text, _ = reference(name, PLAIN, None)
+    imitation = re.sub("</?think>", "", text[text.index("OTHER1") : text.index("OWN2")]) + "."
+    conversations = PLAIN, dialogue(*["same"] * 6), dialogue(*[imitation] * 6)
+    marked, *others = map(shown, encode(stock_model(name), list(map(record_of, conversations))))
+    assert "«" in marked
+    for content, found in zip(("same", imitation), others, strict=True):
         expected = re.sub(r"(OTHER|OWN)\d", lambda _, content=content: content, marked)
         # A template may itself reject or cut out its markers in a message, or break them with a space.
-        assert show(encoder, dialogue(*[content] * 6)).replace("< |", "<|") in (
+        assert found.replace("< |", "<|") in (
             expected,
             *(["template-error", "template-omits-turn"] if content is imitation else []),
         )

@@ -1,10 +1,9 @@
 """Which characters are trained, read through the tokenizer that has one token a byte."""
 
 import pytest
-from chat_kit import CHATML, calling, chat_encoder, dialogue, encode, read_chat, show, shown
+from chat_kit import CHATML, calling, dialogue, encode, model_in, record_of, show, shown
 
 from stream import SettingsError
-from stream.encoding.chat.template import Template
 
 PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
 PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}" + PROMPT
@@ -52,20 +51,18 @@ def template(request):
 )
 def test_each_answer_is_trained_with_its_terminator(tmp_path, template, contents):
     expected = "<user>{}<end><assistant>«{}<end>»" * 2
-    assert show(chat_encoder(tmp_path, template), dialogue(*contents)) == expected.format(*contents)
+    assert show(model_in(tmp_path, template), dialogue(*contents)) == expected.format(*contents)
 
 
 def test_last_and_prompt_turns_leave_earlier_answers_out(tmp_path, template):
-    chat = read_chat(dialogue("q", "a", "r", "b", "s"))
+    turns = dialogue("q", "a", "r", "b", "s")
     expected = "<user>q<end><assistant>a<end><user>r<end><assistant>«b<end>»"
-    assert shown(encode(chat_encoder(tmp_path, template, train_on="last"), [chat])[0]) == expected
-    chat.prompt_turns = 3
-    assert shown(encode(chat_encoder(tmp_path, template), [chat])[0]) == expected
+    assert show(model_in(tmp_path, template, train_on="last"), turns) == expected
+    assert shown(encode(model_in(tmp_path, template), [{"prompt": turns[:3], "completion": turns[3:]}])[0]) == expected
 
 
-def test_no_answer_trains_nothing(tmp_path, template):
-    [result] = encode(chat_encoder(tmp_path, template), [read_chat(dialogue("q"))])
-    assert (result.reason, result.fault) == ("nothing-to-train", False)
+def test_no_answer_trains_nothing_and_is_no_fault(tmp_path, template):
+    assert show(model_in(tmp_path, template, on_error="fail"), dialogue("q")) == "nothing-to-train"
 
 
 @pytest.mark.parametrize(
@@ -89,19 +86,19 @@ def test_no_answer_trains_nothing(tmp_path, template):
     ],
 )
 def test_framings(tmp_path, source, expected):
-    assert show(chat_encoder(tmp_path, source), dialogue("q", "a")) == expected
+    assert show(model_in(tmp_path, source), dialogue("q", "a")) == expected
 
 
 def test_the_next_role_marker_ends_a_turn_that_has_no_terminator(tmp_path):
-    encoder = chat_encoder(tmp_path, PLAIN.replace("<end>", ""))
-    assert show(encoder, dialogue("q", "a", "r", "b")) == "<user>q<assistant>«a<user>»r<assistant>«b<user>»"
+    model = model_in(tmp_path, PLAIN.replace("<end>", ""))
+    assert show(model, dialogue("q", "a", "r", "b")) == "<user>q<assistant>«a<user>»r<assistant>«b<user>»"
 
 
 def test_what_the_generation_prompt_gives_is_not_trained(tmp_path):
     source = PLAIN.replace("{{ m.content }}", "{{ '<think>' ~ m.thinking ~ '</think>' if m.thinking }}{{ m.content }}")
-    encoder = chat_encoder(tmp_path, source.replace("%}<assistant>", "%}<assistant><think>"))
+    model = model_in(tmp_path, source.replace("%}<assistant>", "%}<assistant><think>"))
     turns = [*dialogue("q", "x", "r"), {"role": "assistant", "content": "b", "reasoning": "hm"}]
-    assert show(encoder, turns).split(" + ") == [
+    assert show(model, turns).split(" + ") == [
         "<user>q<end><assistant><think>«</think>x<end>»",
         "<user>q<end><assistant>x<end><user>r<end><assistant><think>«hm</think>b<end>»",
     ]
@@ -116,13 +113,13 @@ def test_tool_results_printed_within_the_assistants_pass_are_not_trained(tmp_pat
     )
     source = source.replace("CALLS", CALLS).replace("CLOSING", closing) + PROMPT
     expected = '<user>q<end><assistant>«<call>{"k": 1}' + expected + "<assistant>«a<end>»"
-    assert show(chat_encoder(tmp_path, source), TOOL_CHAT) == expected
+    assert show(model_in(tmp_path, source), TOOL_CHAT) == expected
 
 
 def test_the_number_of_tools_makes_no_difference(tmp_path):
-    encoder = chat_encoder(tmp_path, "{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}" + PLAIN)
+    model = model_in(tmp_path, "{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}" + PLAIN)
     assert (
-        show(encoder, dialogue("q", "a"), [{"name": n, "description": n} for n in "xyz"])
+        show(model, dialogue("q", "a"), [{"name": n, "description": n} for n in "xyz"])
         == "xyz<user>q<end><assistant>«a<end>»"
     )
 
@@ -138,14 +135,14 @@ def test_the_number_of_tools_makes_no_difference(tmp_path):
 )
 def test_neither_the_place_of_the_loop_nor_tags_decide_the_mask(tmp_path, source):
     expected = "<user>q<end><assistant>«a<end>»<user>r<end><assistant>«b<end>»"
-    assert show(chat_encoder(tmp_path, source), dialogue("q", "a", "r", "b")) == expected
+    assert show(model_in(tmp_path, source), dialogue("q", "a", "r", "b")) == expected
 
 
 def test_a_prompt_that_is_not_how_answers_open_is_refused_unless_all_is_trained(tmp_path):
     source = PLAIN.replace("%}<assistant>", "%}Bot:")
     with pytest.raises(SettingsError, match="cannot mask"):
-        chat_encoder(tmp_path, source)
-    assert encode(chat_encoder(tmp_path, source, train_on="all"), [read_chat(dialogue("q", "a"))])[0].mask is None
+        show(model_in(tmp_path, source), dialogue("q", "a"))
+    assert show(model_in(tmp_path, source, train_on="all"), dialogue("q", "a")) == "<user>q<end><assistant>a<end>"
 
 
 @pytest.mark.parametrize("train_on", ["assistant", "last", "all"])
@@ -161,14 +158,14 @@ def test_a_prompt_that_is_not_how_answers_open_is_refused_unless_all_is_trained(
     ],
 )
 def test_a_record_that_the_template_loses_or_rejects_is_refused(tmp_path, train_on, source, turns, reason):
-    assert show(chat_encoder(tmp_path, source, train_on=train_on), turns) == reason
+    assert show(model_in(tmp_path, source, train_on=train_on), turns) == reason
 
 
 @pytest.mark.parametrize("train_on", ["assistant", "all"])
 def test_an_answer_that_the_template_cuts_is_refused(tmp_path, train_on):
-    encoder = chat_encoder(tmp_path, PLAIN.replace("m.content", "m.content.split('</think>')[-1]"), train_on=train_on)
-    assert show(encoder, dialogue("q", "<think>hm</think>a")) == "template-omits-reasoning"
-    assert show(encoder, dialogue("q", "Close it with </think>.")) == "template-omits-turn"
+    model = model_in(tmp_path, PLAIN.replace("m.content", "m.content.split('</think>')[-1]"), train_on=train_on)
+    assert show(model, dialogue("q", "<think>hm</think>a")) == "template-omits-reasoning"
+    assert show(model, dialogue("q", "Close it with </think>.")) == "template-omits-turn"
 
 
 @pytest.mark.parametrize(
@@ -179,20 +176,20 @@ def test_an_answer_that_the_template_cuts_is_refused(tmp_path, train_on):
     ],
 )
 def test_a_layout_that_depends_on_the_text_is_not_guessed(tmp_path, source):
-    assert show(chat_encoder(tmp_path, source), dialogue("q", "odd", "r", "b")) == "mask-unclear"
+    assert show(model_in(tmp_path, source), dialogue("q", "odd", "r", "b")) == "mask-unclear"
 
 
 def test_a_prompt_that_a_command_in_the_text_changes_is_rendered_for_real(tmp_path):
     empty = "{{ '<think></think>' if '/no_think' in messages[0].content }}"
     source = PLAIN.replace("{{ m.content }}", "{% if m.role == 'assistant' %}" + empty + "{% endif %}{{ m.content }}")
-    encoder = chat_encoder(tmp_path, source.replace("%}<assistant>", "%}<assistant>" + empty))
-    assert show(encoder, dialogue("q /no_think", "a")) == "<user>q /no_think<end><assistant><think></think>«a<end>»"
+    model = model_in(tmp_path, source.replace("%}<assistant>", "%}<assistant>" + empty))
+    assert show(model, dialogue("q /no_think", "a")) == "<user>q /no_think<end><assistant><think></think>«a<end>»"
 
 
 def test_whitespace_that_only_the_last_answer_keeps_splits_the_conversation(tmp_path):
-    encoder = chat_encoder(tmp_path, PLAIN.replace("m.content", "m.content if loop.last else m.content | trim"))
-    assert show(encoder, dialogue("q", "a", "r", "b")).count("+") == 0
-    first, second = show(encoder, dialogue("q", "a ", "r", "b")).split(" + ")
+    model = model_in(tmp_path, PLAIN.replace("m.content", "m.content if loop.last else m.content | trim"))
+    assert show(model, dialogue("q", "a", "r", "b")).count("+") == 0
+    first, second = show(model, dialogue("q", "a ", "r", "b")).split(" + ")
     assert first.endswith("«a <end>»") and second.endswith("<assistant>a<end><user>r<end><assistant>«b<end>»")
 
 
@@ -202,30 +199,19 @@ def test_whitespace_that_only_the_last_answer_keeps_splits_the_conversation(tmp_
 )
 @pytest.mark.parametrize("content", ["ab", [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]])
 def test_content_is_given_in_a_form_that_the_template_prints(tmp_path, printing, content):
-    encoder = chat_encoder(tmp_path, PLAIN.replace("m.content", printing))
-    assert show(encoder, dialogue(content, content)) == "<user>ab<end><assistant>«ab<end>»"
+    model = model_in(tmp_path, PLAIN.replace("m.content", printing))
+    assert show(model, dialogue(content, content)) == "<user>ab<end><assistant>«ab<end>»"
 
 
 @pytest.mark.parametrize("printing", ["arguments + ''", "arguments.copy() | tojson"])
 @pytest.mark.parametrize("arguments", [{"k": "é"}, '{"k": "é"}'])
 def test_arguments_are_given_in_a_form_that_the_template_prints(tmp_path, printing, arguments):
-    encoder = chat_encoder(tmp_path, WITH_CALLS.replace("arguments | tojson", printing))
-    assert show(encoder, [*dialogue("q"), calling(arguments)]) == '<user>q<end><assistant>«<call>{"k": "é"}<end>»'
+    model = model_in(tmp_path, WITH_CALLS.replace("arguments | tojson", printing))
+    assert show(model, [*dialogue("q"), calling(arguments)]) == '<user>q<end><assistant>«<call>{"k": "é"}<end>»'
 
 
 def test_results_do_not_depend_on_batches_or_history(tmp_path):
-    chats = [read_chat(turns) for turns in (dialogue("q", "a"), TOOL_CHAT, dialogue("<|endoftext|>", ""), TOOL_CHAT)]
-    alone = [shown(encode(chat_encoder(tmp_path, PLAIN), [chat])[0]) for chat in chats]
+    chats = [record_of(turns) for turns in (dialogue("q", "a"), TOOL_CHAT, dialogue("<|endoftext|>", ""), TOOL_CHAT)]
+    alone = [shown(encode(model_in(tmp_path, PLAIN), [chat])[0]) for chat in chats]
     assert len(set(alone)) == 3
-    assert [shown(result) for result in encode(chat_encoder(tmp_path, PLAIN), chats[::-1] * 2)] == alone[::-1] * 2
-
-
-def test_renderings_do_not_grow_in_number_with_the_turns(tmp_path, monkeypatch):
-    encoder, run, rendered = chat_encoder(tmp_path, PLAIN), Template._run, []
-    monkeypatch.setattr(Template, "_run", lambda self, chat, *more: rendered.append(chat) or run(self, chat, *more))
-    assert show(encoder, dialogue(*["x"] * 2000)).count("«x<end>»") == 1000
-    assert sum(len(chat.messages) for chat in rendered) <= 4 * 2000
-    encode(encoder, [read_chat(dialogue("q", "a"))])
-    rendered.clear()
-    encode(encoder, [read_chat(dialogue("q", str(number))) for number in range(50)])
-    assert len(rendered) == 50
+    assert [shown(result) for result in encode(model_in(tmp_path, PLAIN), chats[::-1] * 2)] == alone[::-1] * 2
