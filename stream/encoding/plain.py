@@ -2,14 +2,15 @@
 
 from typing import Any
 
+from stream.encoding.outcomes import outcome_of
 from stream.errors import BadRecord
 from stream.model.columns import Columns
 from stream.model.encoded import Encoded
 from stream.model.records import ID_BYTES, Completion, Tokens
 from stream.settings import Settings
-from stream.tokenizer.control import ControlTokens
-from stream.tokenizer.ends import TextEnds
+from stream.tokenizer.control_tokens import ControlTokens
 from stream.tokenizer.masks import TokenMasker
+from stream.tokenizer.text_ends import TextEnds
 from stream.tokenizer.tokenizer import Tokenizer
 
 
@@ -40,9 +41,8 @@ class TextEncoder:
             have_ends = (self._ends.missing_from(texts[i], bytes(bare[i])) != (opening, ending) for i in holders)
             if all(bare) and not any(have_ends):  # The usual case, in which the ids are copied only once.
                 between = ending + opening
-                return Columns.end_to_end(
-                    between.join(_with_ends(bare, opening, ending)), map(len, bare), extra=len(between)
-                )
+                joined = between.join(_with_ends(bare, opening, ending))
+                return Columns.end_to_end(joined, map(len, bare), extra=len(between))
         spelling = set(holders)
         return [
             ids if isinstance(ids, BadRecord) else self._whole(texts[place], bytes(ids), place in spelling)
@@ -80,22 +80,20 @@ class CompletionEncoder:
         texts = [record.text for record in records]
         bare, holders = self._tokenizer.encode(texts, self._parse_special), self._tokenizer.special.holders(texts)
         spelling = set(holders)
-        finished = [self._finish(texts[i], each.bounds, bare[i], i in spelling) for i, each in enumerate(records)]
+        finished = [
+            ids if isinstance(ids, BadRecord) else outcome_of(self._finish, text, record.bounds, ids, place in spelling)
+            for place, (record, text, ids) in enumerate(zip(records, texts, bare, strict=True))
+        ]
         return Encoded(finished, _counted(holders, self._parse_special), self._ends.names)
 
-    def _finish(self, text: str, bounds: list[int], ids: bytes | BadRecord, spells_special: bool) -> Tokens | BadRecord:
-        if isinstance(ids, BadRecord):
-            return ids
+    def _finish(self, text: str, bounds: list[int], ids: bytes, spells_special: bool) -> Tokens:
         ends = self._ends
         opening, ending = ends.missing_from(text, ids) if spells_special else (ends.opening, ends.ending)
-        try:
-            if not self._parse_special:
-                self._control.check_none_in(ids)
-            mask = None
-            if self._masker:
-                inner = self._masker.mask(text, bounds, ids, self._parse_special)
-                ends_trained = bytes([bounds[-1] == len(text)])
-                mask = bytes(len(opening) // ID_BYTES) + inner + ends_trained * (len(ending) // ID_BYTES)
-            return Tokens(b"".join((opening, ids, ending)), mask)
-        except BadRecord as error:
-            return error.with_traceback(None)
+        if not self._parse_special:
+            self._control.check_none_in(ids)
+        mask = None
+        if self._masker:
+            inner = self._masker.mask(text, bounds, ids, self._parse_special)
+            ends_trained = bytes([bounds[-1] == len(text)])
+            mask = bytes(len(opening) // ID_BYTES) + inner + ends_trained * (len(ending) // ID_BYTES)
+        return Tokens(b"".join((opening, ids, ending)), mask)

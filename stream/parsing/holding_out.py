@@ -7,7 +7,7 @@ import msgspec
 
 from stream.model.batches import Batch
 from stream.model.records import Chat, Completion, Message, content_text
-from stream.parsing.calls import as_stored
+from stream.parsing.chat.tool_results import as_stored
 from stream.settings import Settings
 
 

@@ -8,7 +8,7 @@ from stream.errors import BadRecord
 from stream.model.batches import Batch
 from stream.model.sources import Source, source_of
 from stream.parsing.fields import Record, value_at
-from stream.parsing.parser import decode_record
+from stream.parsing.parser import readable_fields
 from stream.reading.framing import Raw
 from stream.reading.objects import stands_for
 from stream.reading.packed import PackedSequence
@@ -39,9 +39,7 @@ def with_sources(batch: Batch[Raw], before: Batch[Raw], settings: Settings) -> B
 def _fields(raw: Raw) -> Record:
     if isinstance(raw, PackedSequence):
         return raw.source.kept if raw.source else {}
-    with suppress(BadRecord, RecursionError):  # The parser says what is wrong.
-        return {} if isinstance(raw, BadRecord) else decode_record(raw)[0]
-    return {}
+    return readable_fields(raw)
 
 
 def _first_value(records: list[Record], path: str) -> Any:

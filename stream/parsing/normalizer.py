@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stream.errors import SettingsError
 from stream.model.batches import Batch
 from stream.model.records import REASONING_FIELDS, Chat, Completion
-from stream.parsing.finder import TokenFinder
+from stream.parsing.token_finder import TokenFinder
 from stream.settings import Settings
 
 # Unicode's White_Space. Python's own idea of it also takes in U+001C to U+001F.
@@ -44,7 +44,7 @@ _STEPS: dict[str, Callable[[str], str]] = {
 }
 
 
-def map_text(chat: Chat, change: Callable[[str], str]) -> Chat:
+def _map_text(chat: Chat, change: Callable[[str], str]) -> Chat:
     """Apply `change` to contents, text parts and reasoning. Tools and calls are structure, and stay as they are."""
 
     def changed(key: str, value: Any) -> Any:
@@ -75,10 +75,9 @@ class Normalizer:
         if isinstance(record, str):
             return self.text(record)
         if isinstance(record, Completion):
-            return Completion(
-                self.text(record.prompt), self.text(record.completion), tuple(map(self.text, record.rest))
-            )
-        return map_text(record, self.text) if isinstance(record, Chat) else record
+            prompt, completion, *rest = map(self.text, (record.prompt, record.completion, *record.rest))
+            return Completion(prompt, completion, tuple(rest))
+        return _map_text(record, self.text) if isinstance(record, Chat) else record
 
     def text(self, text: str) -> str:
         """The normal form of `text`: the very same object if that changes nothing."""

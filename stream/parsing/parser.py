@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -10,18 +11,14 @@ import msgspec
 
 from stream.errors import BadRecord, excerpt
 from stream.model.batches import Batch
-from stream.model.records import Chat, Completion, Tokens
 from stream.parsing import spellings
-from stream.parsing.fields import Record, keys_found, required
-from stream.parsing.fine_tuning import FineTuningReader
-from stream.parsing.input_ids import has_mask, read_input_ids
-from stream.parsing.plain_texts import ModelFacts
-from stream.parsing.shapes import FINE_TUNING, has_shape, shape_of, unknown_shape
-from stream.parsing.suggestions import advice_for_a_table
+from stream.parsing.fields import Record, keys_found
+from stream.parsing.shapes import FINE_TUNING, SHAPES, has_shape, shape_of, unknown_shape
+from stream.parsing.shapes.input_ids import has_mask
+from stream.parsing.shapes.reader import ModelFacts, Parsed
+from stream.parsing.shapes.suggestions import advice_for_a_table
 from stream.reading.packed import PackedSequence
 from stream.settings import Settings, Shape
-
-Parsed = str | Completion | Chat | Tokens
 
 _FAST_PATH_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError, TypeError)
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
@@ -35,7 +32,8 @@ class Parser:
 
     def __init__(self, settings: Settings, model: Callable[[], ModelFacts] = ModelFacts) -> None:
         self._settings = settings
-        self._model = model
+        model = cache(model)
+        self._readers = {shape: row.reader(row.keys, settings, model) for shape, row in SHAPES.items()}
         self._is_shape_given = settings.given_shape is not None
         only_text = msgspec.defstruct("Text", [("text", str)], rename=lambda _: settings.text_field or "text", gc=False)
         self._decode_text: Any = msgspec.json.Decoder(only_text).decode
@@ -46,12 +44,12 @@ class Parser:
             with suppress(*_FAST_PATH_ERRORS):  # What was decoded before a failure stays.
                 results.extend(map(attrgetter("text"), map(self._decode_text, batch.records)))
         if len(results) < len(batch.records):
-            reader = FineTuningReader(self._settings, self._model)
-            results += [self._parse(raw, batch.shape, reader) for raw in batch.records[len(results) :]]
-            batch = batch.changed(met=batch.met | reader.met)
+            met = set(batch.met)
+            results += [self._parse(raw, batch.shape, met) for raw in batch.records[len(results) :]]
+            batch = batch.changed(met=frozenset(met))
         yield from batch.settle(results, self._settings)
 
-    def _parse(self, raw: Any, shape: Shape | None, reader: FineTuningReader) -> Parsed | BadRecord:
+    def _parse(self, raw: Any, shape: Shape | None, met: set[str]) -> Parsed | BadRecord:
         if shape == "text":
             try:
                 return self._decode_text(raw).text  # type: ignore[no-any-return]
@@ -63,16 +61,16 @@ class Parser:
             return raw.tokens()
         try:
             record, is_clean = decode_record(raw)
-            parsed = self._read(record, shape, reader)
+            parsed = self._read(record, shape, met)
             if not is_clean:
                 _check_unicode(parsed, raw)
         except BadRecord as bad:
             return bad.with_traceback(None)
         except RecursionError:
-            return BadRecord("too-deep", "the record is nested too deeply")
+            return too_deep()
         return parsed
 
-    def _read(self, record: Record, shape: Shape | None, reader: FineTuningReader) -> Parsed:
+    def _read(self, record: Record, shape: Shape | None, met: set[str]) -> Parsed:
         if shape is None or not (self._is_shape_given or has_shape(record, shape)):
             own = (shape in FINE_TUNING and shape_of(record, FINE_TUNING)) or shape_of(record)
             if own is None:
@@ -82,10 +80,7 @@ class Parser:
                 raise BadRecord("missing-field", detail)
             shape = own
         try:
-            if shape == "text":
-                text: str = required(record, self._settings.text_field or "text", str, flag="--text-field")
-                return text
-            return read_input_ids(record) if shape == "input_ids" else reader.read(record, shape)
+            return self._readers[shape].read(record, met)
         except BadRecord as bad:
             if bad.reason == "wrong-type" and (advice := advice_for_a_table(record)):
                 raise BadRecord(bad.reason, f"{bad.detail}; {advice}") from None
@@ -106,12 +101,11 @@ def opening_of(raws: Iterable[Any], given: Shape | None) -> Opening | None:
     for raw in raws:
         if isinstance(raw, PackedSequence):
             return Opening("input_ids", raw.masked or raw.tokens().mask is not None)
-        with suppress(BadRecord, RecursionError):
-            record = {} if isinstance(raw, BadRecord) else decode_record(raw)[0]
-            if (shape := shape_of(record, (given,)) if given else shape_of(record)) == "input_ids":
-                return Opening(shape, has_mask(record))
-            if shape and not given:
-                return Opening(shape)
+        record = readable_fields(raw)
+        if (shape := shape_of(record, (given,)) if given else shape_of(record)) == "input_ids":
+            return Opening(shape, has_mask(record))
+        if shape and not given:
+            return Opening(shape)
     return None
 
 
@@ -123,6 +117,17 @@ def decode_record(raw: bytes) -> tuple[Record, bool]:
         return _decode_object(raw), True
     except _FAST_PATH_ERRORS:
         return _decode_leniently(raw), False
+
+
+def readable_fields(raw: bytes | BadRecord) -> Record:
+    """For a look ahead of the parser, which will say what is wrong with a record that has none."""
+    with suppress(BadRecord, RecursionError):
+        return {} if isinstance(raw, BadRecord) else decode_record(raw)[0]
+    return {}
+
+
+def too_deep() -> BadRecord:
+    return BadRecord("too-deep", "the record is nested too deeply")
 
 
 def _decode_leniently(raw: bytes) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from stream.errors import BadRecord, DataError, SettingsError
 from stream.functions import FileFunction
 from stream.model.batches import Batch
-from stream.parsing.parser import Opening, decode_record, opening_of
+from stream.parsing.parser import Opening, decode_record, opening_of, too_deep
 from stream.reading.framing import Raw
 from stream.reading.objects import to_raw
 from stream.settings import Settings
@@ -62,7 +62,7 @@ def _prepared(raw: Raw, settings: Settings) -> Raw:
     except BadRecord as bad:
         return bad.with_traceback(None)
     except RecursionError:
-        return BadRecord("too-deep", "the record is nested too deeply")
+        return too_deep()
     prepare: Any = settings.prepare
     try:
         result = prepare(record)

@@ -48,9 +48,8 @@ _ROLE_NAMES = {
     ),
 }
 _CALL_ROLES = ("tool_call", "function_call", "function-call")
-ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in (role, *names)} | dict.fromkeys(
-    _CALL_ROLES, "call"
-)
+ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in (role, *names)}
+ROLES |= dict.fromkeys(_CALL_ROLES, "call")
 
 # --- In a typed part of a turn's content
 

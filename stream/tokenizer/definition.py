@@ -47,22 +47,23 @@ class Definition:
         return cls(parts | {"truncation": _NULL, "padding": _NULL}, model)
 
     def with_added(self, tokens: list[AddedToken]) -> "Definition":
-        if not tokens:
-            return self
-        added = (self.part("added_tokens") or []) + tokens
-        return Definition(self.parts | {"added_tokens": msgspec.Raw(msgspec.json.encode(added))}, self.model)
+        return self.with_part("added_tokens", (self.part("added_tokens") or []) + tokens) if tokens else self
 
     def stripping_as(self, declared: list[AddedToken]) -> "Definition":
         """With each added token taking in the whitespace beside it as its namesake among the `declared` does."""
         wanted, stored = {token.content: token for token in declared}, self.added_tokens()
         pairs = ((token, wanted.get(token.content, token)) for token in stored)
         added = [msgspec.structs.replace(token, lstrip=like.lstrip, rstrip=like.rstrip) for token, like in pairs]
-        if added == stored:
-            return self
-        return Definition(self.parts | {"added_tokens": msgspec.Raw(msgspec.json.encode(added))}, self.model)
+        return self if added == stored else self.with_part("added_tokens", added)
+
+    def with_part(self, name: str, value: object) -> "Definition":
+        return Definition(self.parts | {name: msgspec.Raw(msgspec.json.encode(value))}, self.model)
 
     def part(self, name: str) -> Any:
         return msgspec.json.decode(self.parts.get(name, _NULL))
+
+    def model_option(self, name: str) -> Any:
+        return msgspec.json.decode(self.model.get(name, _NULL))
 
     def added_tokens(self) -> list[AddedToken]:
         return msgspec.json.decode(self.parts.get("added_tokens", _NULL), type=list[AddedToken] | None) or []
@@ -92,20 +93,17 @@ class Definition:
 
         `has_new_digits` says that the installed tokenizers knows those of Unicode 17.
         """
-        parts = self.parts | {"post_processor": _NULL}
-        if self.pre_tokenizers() == ["Digits", "ByteLevel"]:
-            digits, rest = self.part("pre_tokenizer")["pretokenizers"]
-            if (
-                digits.get("individual_digits")
-                and rest.get("use_regex", True)
-                and not rest.get("add_prefix_space", True)
-            ):
-                # One regex that makes the same splits as these two steps is four times faster.
-                regex = _one_split(r"\p{N}" + _NEW_DIGITS * has_new_digits)
-                split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
-                fused = {"type": "Sequence", "pretokenizers": [split, rest | {"use_regex": False}]}
-                parts["pre_tokenizer"] = msgspec.Raw(msgspec.json.encode(fused))
-        return Definition(parts, self.model)
+        adapted = self.with_part("post_processor", None)
+        if self.pre_tokenizers() != ["Digits", "ByteLevel"]:
+            return adapted
+        digits, rest = self.part("pre_tokenizer")["pretokenizers"]
+        if not digits.get("individual_digits") or not rest.get("use_regex", True) or rest.get("add_prefix_space", True):
+            return adapted
+        # One regex that makes the same splits as these two steps is four times faster.
+        regex = _one_split(r"\p{N}" + _NEW_DIGITS * has_new_digits)
+        split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
+        fused = {"type": "Sequence", "pretokenizers": [split, rest | {"use_regex": False}]}
+        return adapted.with_part("pre_tokenizer", fused)
 
     def with_merges_as_strings(self) -> "Definition":
         """The older form, `"a b"` for `["a", "b"]`, where it can say the same. fastokens needs less memory for it."""

@@ -20,7 +20,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from stream.errors import SettingsError
 from stream.storage.failures import Refused, os_errors
 from stream.storage.retry import Patience, Retries, in_thread, retried
-from stream.tokenizer.converting import conversion_for
+from stream.tokenizer.other_formats import conversion_for
 
 _DEFINITION = "tokenizer.json"
 # transformers does not fetch these for a tokenizer, so a cache that it filled is as whole as it ever was without them.

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from stream.errors import BadRecord, mask_unclear
 from stream.model.records import ID_BYTES
-from stream.tokenizer.token_bytes import METASPACE, TokenBytes, model_option
+from stream.tokenizer.token_bytes import METASPACE, TokenBytes
 from stream.tokenizer.tokenizer import Tokenizer
 
 # A text, the starts and ends of its trained stretches in order, and its ids.
@@ -38,7 +38,7 @@ class TokenMasker:
             byte_level
             and all(step.get("type") == "NFC" for step in normalizers)
             and not any(step.get("add_prefix_space") or step.get("type") == "Metaspace" for step in pre_tokenizers)
-            and model_option(tokenizer, "unk_token") is None
+            and tokenizer.definition.model_option("unk_token") is None
         )
 
     def mask(self, text: str, bounds: list[int], ids: bytes, parse_special: bool, holes: Sequence[int] = ()) -> bytes:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stream.errors import SettingsError
-from stream.tokenizer.converting import conversion_for
+from stream.tokenizer.other_formats import conversion_for
 
 
 @dataclass(frozen=True)

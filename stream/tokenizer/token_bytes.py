@@ -1,9 +1,7 @@
 """The bytes of text that each token stands for."""
 
 import re
-from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,9 +18,9 @@ class TokenBytes:
 
     def __init__(self, tokenizer: Tokenizer, byte_level: bool) -> None:
         self._byte_level = byte_level
-        self._prefix: str = model_option(tokenizer, "continuing_subword_prefix") or ""
-        self._suffix: str = model_option(tokenizer, "end_of_word_suffix") or ""
-        self._byte_fallback = model_option(tokenizer, "byte_fallback")
+        self._prefix: str = tokenizer.definition.model_option("continuing_subword_prefix") or ""
+        self._suffix: str = tokenizer.definition.model_option("end_of_word_suffix") or ""
+        self._byte_fallback = tokenizer.definition.model_option("byte_fallback")
         self._to_bytes = {ord(char): byte for byte, char in enumerate(byte_alphabet())}
         size, token_ids = tokenizer.vocabulary.size, tokenizer.token_ids()
         self._names = np.full(size, "", object)
@@ -62,7 +60,3 @@ class TokenBytes:
         if self._byte_fallback and _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(name[3:5])
         return bare.replace(METASPACE, " ").encode()
-
-
-def model_option(tokenizer: Tokenizer, name: str) -> Any:
-    return msgspec.json.decode(tokenizer.definition.model.get(name, b"null"))

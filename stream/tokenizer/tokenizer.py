@@ -4,20 +4,20 @@ import hashlib
 from array import array
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import msgspec
 
 from stream.errors import BadRecord, SettingsError, StreamError
 from stream.model.batches import Vocabulary
-from stream.parsing.finder import TokenFinder
+from stream.parsing.token_finder import TokenFinder
 from stream.settings import LARGEST_ID, Settings
-from stream.tokenizer import declared
-from stream.tokenizer.choice import load_engine, return_free_memory, spare_a_core
+from stream.tokenizer.declared_tokens import named_tokens, numbered_tokens
 from stream.tokenizer.definition import AddedToken, Definition
-from stream.tokenizer.engines import LazyReference, TokenizersEngine
-from stream.tokenizer.long_s import LongS
+from stream.tokenizer.engines.choice import load_engine, return_free_memory, spare_a_core
+from stream.tokenizer.engines.libraries import TokenizersEngine
+from stream.tokenizer.engines.long_s import LongS
 from stream.tokenizer.model_files import find_model_files
 
 
@@ -30,28 +30,28 @@ class Tokenizer:
         try:
             stored = Definition.parse(self.files.definition)
             self._configured = self._declared_tokens(stored)
-            self.definition = stored.with_added(self._configured).stripping_as(declared.numbered_tokens(self.files))
+            self.definition = stored.with_added(self._configured).stripping_as(numbered_tokens(self.files))
             if owns_process:
                 spare_a_core(self.definition)
-            self.engine, outline = load_engine(self.definition, settings.engine)
+            self.engine, facts = load_engine(self.definition, settings.engine)
             if stray := [token for token in self._configured if self.token_id(token.content) != token.id]:
                 raise ValueError(f"its config gives {stray[0].content!r} an id that it cannot have")
             self.added_tokens = self.definition.added_tokens()
-            self.prefix, self.suffix = array("i", outline.prefix).tobytes(), array("i", outline.suffix).tobytes()
+            self.prefix, self.suffix = array("i", facts.prefix).tobytes(), array("i", facts.suffix).tobytes()
         except StreamError:
             raise
         except Exception as error:  # tokenizers raises plain Exceptions.
             raise SettingsError(f"--tokenizer {self.files.name}: not a usable tokenizer.json: {error}") from error
-        self._reference = LazyReference(self.definition)
+        self._reference = cache(partial(_load_reference, self.definition))
         self._long_s = LongS(self.definition)
         self.special = TokenFinder(token.content for token in self.added_tokens if token.special)
-        self.vocabulary = Vocabulary(self._size(outline.largest_model_id), self._find_eos(), self.engine.name)
+        self.vocabulary = Vocabulary(self._size(facts.largest_model_id), self._find_eos(), self.engine.name)
         return_free_memory()
 
     @property
     def reference(self) -> TokenizersEngine:
         """The engine whose ids are right by definition. Beside another engine, the first use loads it."""
-        return self.engine if isinstance(self.engine, TokenizersEngine) else self._reference.get()
+        return self.engine if isinstance(self.engine, TokenizersEngine) else self._reference()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process loads its own."""
@@ -93,7 +93,7 @@ class Tokenizer:
         try:
             return bytes(reference.encode([text], parse_special)[0])
         except Exception as error:
-            return BadRecord("cannot-tokenize", f"the tokenizer fails on this text: {error}")
+            return cannot_tokenize(error)
 
     def token_id(self, token: str) -> int | None:
         return self.engine.token_id(token)
@@ -133,10 +133,10 @@ class Tokenizer:
 
     def _declared_tokens(self, stored: Definition) -> list[AddedToken]:
         known = {token.content for token in stored.added_tokens()}
-        tokens = [token for token in declared.numbered_tokens(self.files) if token.content not in known]
+        tokens = [token for token in numbered_tokens(self.files) if token.content not in known]
         if self._settings.add_tokens is False:
             return tokens
-        return tokens + declared.named_tokens(self.files, stored.with_added(tokens))
+        return tokens + named_tokens(self.files, stored.with_added(tokens))
 
     def _size(self, largest_model_id: int) -> int:
         added = [self.token_id(token.content) or 0 for token in self.added_tokens]
@@ -164,3 +164,11 @@ class Tokenizer:
         candidates = [token.content for token in self.added_tokens if token.special]
         listed = ", ".join(candidates[:12]) + (", ..." if len(candidates) > 12 else "")
         return f"--eos with one of: {listed}" if candidates else "--eos with a token of its vocabulary"
+
+
+def cannot_tokenize(error: Exception) -> BadRecord:
+    return BadRecord("cannot-tokenize", f"the tokenizer fails on this text: {error}")
+
+
+def _load_reference(definition: Definition) -> TokenizersEngine:
+    return TokenizersEngine(definition.to_json())

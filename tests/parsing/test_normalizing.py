@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import EOS, texts_of
 from tokenizer_kit import encoded, reference
 
-from stream.parsing.finder import TokenFinder
+from stream.parsing.token_finder import TokenFinder
 
 
 @given(st.lists(st.text("ab<", min_size=1, max_size=5), max_size=5), st.text("ab<", max_size=20))

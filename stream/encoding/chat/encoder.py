@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from stream.encoding.chat.chat_tokenizer import ChatTokenizer
 from stream.encoding.chat.long_chats import LongChat, longest_of
 from stream.encoding.chat.model_templates import ModelTemplates, training_last
-from stream.encoding.chat.tokenizing import ChatTokenizer
+from stream.encoding.outcomes import outcome_of, result_of
 from stream.errors import BadRecord, too_long
 from stream.model.encoded import Encoded, Room
 from stream.model.records import ID_BYTES, Chat, Tokens, content_text
@@ -26,17 +27,17 @@ class ChatEncoder:
         self._settings = settings
         self._room = room
         self._templates = ModelTemplates(tokenizer, settings)
-        self._tokenizing = ChatTokenizer(tokenizer, settings, self._templates.render)
+        self._chat_tokenizer = ChatTokenizer(tokenizer, settings, self._templates.render)
 
     def encode(self, given: list[Chat]) -> Encoded:
-        results: list[Any] = [self._adapted(chat) for chat in given]
+        results: list[Any] = [outcome_of(self._templates.adapted, chat) for chat in given]
         places = [place for place, each in enumerate(results) if type(each) is Chat]
         chats: list[Chat] = [results[place] for place in places]
         holders = self._holders(chats)
         counts = [(places[index], "records_with_special_text", 1) for index in holders]
         firsts = [chat if len(chat.messages) <= _FEW_TURNS else self._first_try(chat) for chat in chats]
         fitting_bytes = min([self._room.longest, *self._room.measured.values()]) * ID_BYTES
-        encoded, ends = self._tokenizing.sequences(firsts, holders), None
+        encoded, ends = self._chat_tokenizer.sequences(firsts, holders), None
         for place, chat, first, found in zip(places, chats, firsts, encoded, strict=True):
             if isinstance(found, BadRecord):
                 results[place] = found
@@ -45,23 +46,14 @@ class ChatEncoder:
                 results[place] = found[0]
             else:
                 own: Counts = {}
-                try:
-                    results[place] = self._fitted(chat, found, own, is_whole=first is chat)
-                except BadRecord as error:
-                    results[place] = error.with_traceback(None)
+                results[place] = outcome_of(self._fitted, chat, found, own, is_whole=first is chat)
                 counts += [(place, counter, amount) for counter, amount in own.items()]
             if ends is None and found:
                 ends = self._ends(found[-1].ids)
         return Encoded(results, counts, ends)
 
-    def _adapted(self, chat: Chat) -> Chat | BadRecord:
-        try:
-            return self._templates.adapted(chat)
-        except BadRecord as error:
-            return error.with_traceback(None)
-
     def _holders(self, chats: list[Chat]) -> list[int]:
-        return [] if self._settings.parse_special else self._tokenizing.control.holders(chats)
+        return [] if self._settings.parse_special else self._chat_tokenizer.control.holders(chats)
 
     def _first_try(self, chat: Chat) -> Chat:
         """A conversation that seems too long is tried by its last answer, before each answer gets a sequence."""
@@ -70,10 +62,7 @@ class ChatEncoder:
         return chat if may_fit or self._templates.needs_one_rendering(chat) else training_last(chat)
 
     def _sequences(self, chat: Chat) -> list[Tokens]:
-        [sequences] = self._tokenizing.sequences([chat], self._holders([chat]))
-        if isinstance(sequences, BadRecord):
-            raise sequences
-        return sequences
+        return result_of(self._chat_tokenizer.sequences([chat], self._holders([chat]))[0])
 
     def _fitted(self, chat: Chat, found: list[Tokens], counts: Counts, *, is_whole: bool) -> list[Tokens]:
         """The sequences to pack, given those `found` for the whole conversation or for its last answer."""

@@ -2,11 +2,12 @@
 
 import itertools
 import json
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from stream.encoding.chat.outline import Outline, TurnOutline, function_of, role_of
 from stream.errors import BadRecord, excerpt
 from stream.model.records import Chat, Message, content_text
 
@@ -31,20 +32,6 @@ class Form(NamedTuple):
     developer_as_system: bool = False
     arguments: Literal["object", "string"] | None = None
     content: Literal["string", "parts"] | None = None
-
-    @classmethod
-    def all_for(cls, roles: Set[str], template_words: Set[str], has_calls: bool, has_tools: bool) -> "list[Form]":
-        """The forms that could differ for a conversation, starting with its own."""
-        choices: list[Sequence[Any]] = [
-            # Only a role that the template names: many would print any other, which their model has never seen.
-            [None, *(role for role in _TOOL_ROLES if "tool" in roles and role in template_words)],
-            (False, True) if has_calls else (False,),
-            (False, True) if has_tools else (False,),
-            (False, True) if "developer" in roles else (False,),
-            (None, "object", "string") if has_calls else (None,),
-            (None, "string", "parts"),
-        ]
-        return list(itertools.starmap(cls, itertools.product(*choices)))
 
     def apply(self, chat: Chat) -> Chat:
         if not any(self):
@@ -82,16 +69,10 @@ class Form(NamedTuple):
         return identity | (function if self.flat_calls else {"type": "function", "function": function})
 
 
-def function_of(call: Message) -> Message:
-    """The part of a tool or a call that holds its name."""
-    function: Message = call.get("function") or call
-    return function
-
-
-def first_that_works(forms: list[Form], attempt: Callable[[Form], Result]) -> Result:
+def in_first_form(outline: Outline, template_words: Set[str], attempt: Callable[[Form], Result]) -> Result:
     """What `attempt` gives for the first form that the template understands."""
     failures = []
-    for form in forms:
+    for form in _forms_of(outline, template_words):
         try:
             return attempt(form)
         except BadRecord as error:
@@ -99,6 +80,23 @@ def first_that_works(forms: list[Form], attempt: Callable[[Form], Result]) -> Re
                 raise
             failures.append(error)
     raise max(failures, key=lambda error: _SIGNS_OF_AN_UNKNOWN_FORM.index(error.reason))
+
+
+def _forms_of(outline: Outline, template_words: Set[str]) -> Iterator[Form]:
+    """The forms that could differ for a conversation, starting with its own."""
+    turns = set(outline.turns)
+    roles = set(map(role_of, turns))
+    has_calls = any(isinstance(turn, TurnOutline) and turn.calls for turn in turns)
+    choices: list[Sequence[Any]] = [
+        # Only a role that the template names: many would print any other, which their model has never seen.
+        [None, *(role for role in _TOOL_ROLES if "tool" in roles and role in template_words)],
+        (False, True) if has_calls else (False,),
+        (False, True) if outline.has_tools else (False,),
+        (False, True) if "developer" in roles else (False,),
+        (None, "object", "string") if has_calls else (None,),
+        (None, "string", "parts"),
+    ]
+    return itertools.starmap(Form, itertools.product(*choices))
 
 
 def with_system_in_question(chat: Chat) -> Chat:

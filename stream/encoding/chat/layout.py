@@ -8,9 +8,10 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from stream.encoding.chat.serving import LEADING_MARKER, Serving, shared_start
+from stream.encoding.chat.jinja.template import Template, Variables
+from stream.encoding.chat.markers import LEADING_MARKER, shared_start
+from stream.encoding.chat.server import Serving
 from stream.encoding.chat.stand_ins import StandIn
-from stream.encoding.chat.template import Template, Variables
 from stream.model.records import Chat
 
 # A place: the number of a mark, and the distance from it. Then the template's own text between the two, and how far

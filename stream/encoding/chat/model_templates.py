@@ -3,17 +3,18 @@
 import json
 import logging
 import re
-from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from stream.encoding.chat import thoughts
+from stream.encoding.chat import reasoning
+from stream.encoding.chat.jinja.template import Template
+from stream.encoding.chat.markers import MARKER
 from stream.encoding.chat.renderer import Renderer, Rendering
-from stream.encoding.chat.template import MARKER, Template
+from stream.encoding.outcomes import cached
 from stream.errors import BadRecord, SettingsError, printable, unless_ignored, worded
 from stream.model.records import Chat, Message
-from stream.parsing.finder import TokenFinder
+from stream.parsing.token_finder import TokenFinder
 from stream.settings import Settings
 from stream.tokenizer.template_files import DEFAULT, TOOL_USE, find_templates
 from stream.tokenizer.tokenizer import Tokenizer
@@ -35,11 +36,13 @@ class ModelTemplates:
         variables = _template_variables(tokenizer, settings)
         self._eos = str(variables.get("eos_token") or "") if settings.parse_special else ""
         self._templates = _load_templates(tokenizer, settings, variables)
-        self._cached_renderer = lru_cache(_CACHED_RENDERERS)(self._new_renderer)
-        if isinstance(renderer := self._cached_renderer(next(iter(self._templates)), "null"), BadRecord):
-            advice = "; --train-on all needs no mask" * (renderer.reason == "mask-unclear")
-            cause = renderer.detail.rpartition("; ")[0] or renderer.detail  # The rest is advice about one record.
-            raise SettingsError(f"cannot mask a plain conversation: {cause}{advice}")
+        self._cached_renderer = cached(self._new_renderer, _CACHED_RENDERERS)
+        try:
+            renderer = self._cached_renderer(next(iter(self._templates)), "null")
+        except BadRecord as error:
+            advice = "; --train-on all needs no mask" * (error.reason == "mask-unclear")
+            cause = error.detail.rpartition("; ")[0] or error.detail  # The rest is advice about one record.
+            raise SettingsError(f"cannot mask a plain conversation: {cause}{advice}") from None
         if settings.chat_template is not None:
             self._warn_of_markers(renderer)
 
@@ -64,26 +67,20 @@ class ModelTemplates:
 
     def _renderer(self, chat: Chat) -> Renderer:
         name = TOOL_USE if chat.tools and TOOL_USE in self._templates else DEFAULT
-        renderer = self._cached_renderer(name, json.dumps(chat.variables) if chat.variables else "null")
-        if isinstance(renderer, BadRecord):
-            raise BadRecord(renderer.reason, renderer.detail)
-        return renderer
+        return self._cached_renderer(name, json.dumps(chat.variables) if chat.variables else "null")
 
-    def _new_renderer(self, name: str, encoded: str) -> Renderer | BadRecord:
+    def _new_renderer(self, name: str, encoded: str) -> Renderer:
         """A record's variables may change how the template frames a turn, so each set of them has a renderer."""
         if name not in self._templates:
-            return BadRecord("template-error", "the model's only chat template is for tool use; pass a --chat-template")
+            raise BadRecord("template-error", "the model's only chat template is for tool use; pass a --chat-template")
         template, settings, variables = self._templates[name], self._settings, json.loads(encoded)
         # A model that has no thinking mode is served without one, whatever a request asks for.
         given = {name for name, value in (variables or {}).items() if value not in ("", [], {})}
-        for unread in sorted(given - template.names - thoughts.SWITCHES.keys()):
+        for unread in sorted(given - template.names - reasoning.SWITCHES.keys()):
             detail = f"the chat template never reads the record's variable {unread!r}; {unless_ignored(unread)}"
-            return BadRecord("variable-unread", detail)
+            raise BadRecord("variable-unread", detail)
         masks, splits = settings.train_on != "all", settings.split_turns is not False
-        try:
-            return Renderer(template, variables, masks=masks, splits=splits, needs_tools=name == TOOL_USE)
-        except BadRecord as error:
-            return BadRecord(error.reason, error.detail)
+        return Renderer(template, variables, masks=masks, splits=splits, needs_tools=name == TOOL_USE)
 
     def _warn_of_markers(self, renderer: Renderer) -> None:
         """A model's own template is served with its tokenizer as it is, but another may not belong to this one."""
@@ -98,9 +95,8 @@ class ModelTemplates:
         if markers:
             listed = ", ".join(list(dict.fromkeys(markers))[:4])
             warning = f"--chat-template has markers that are not tokens, and are trained spelled out: {listed}"
-            log.warning(
-                "%s", printable(worded(f"{warning}; use the template's own tokenizer, or add them to this one"))
-            )
+            advice = "use the template's own tokenizer, or add them to this one"
+            log.warning("%s", printable(worded(f"{warning}; {advice}")))
 
 
 def training_last(chat: Chat) -> Chat:

@@ -7,12 +7,14 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stream.encoding.chat import thoughts, weights
+from stream.encoding.chat import reasoning, weights
 from stream.encoding.chat.forms import with_system_in_question
-from stream.encoding.chat.planning import Plan, Planner, Run
-from stream.encoding.chat.serving import Server, Serving, until
-from stream.encoding.chat.stand_ins import Outline, TurnOutline, omitted, outline_of, plain_outline
-from stream.encoding.chat.template import MARKER, Template
+from stream.encoding.chat.jinja.template import Template
+from stream.encoding.chat.markers import MARKER
+from stream.encoding.chat.outline import Outline, TurnOutline, outline_of, plain_outline
+from stream.encoding.chat.planner import Plan, Planner, Run
+from stream.encoding.chat.server import Server, Serving, until
+from stream.encoding.chat.stand_ins import omitted
 from stream.errors import BadRecord, mask_unclear
 from stream.model.records import OPENING_ROLES, REASONING_FIELDS, Chat, Message, content_text
 
@@ -79,7 +81,7 @@ class Renderer:
             return message | {"content": tagged[1].strip()} if tagged else message
         if not self._has_place_for_reasoning:
             return message
-        return thoughts.with_reasoning_apart(message, needs_opener=self._needs_opener)
+        return reasoning.with_reasoning_apart(message, needs_opener=self._needs_opener)
 
     def _opened(self, chat: Chat) -> Chat:
         has_system_turn = chat.messages and chat.messages[0]["role"] in OPENING_ROLES

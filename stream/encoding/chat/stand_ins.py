@@ -1,4 +1,4 @@
-"""A conversation's outline, and a stand-in with that outline whose every text is a unique label.
+"""A conversation of a given outline whose every text is a unique label.
 
 The stand-in's rendering shows where a template puts each text, which no search of the real rendering could.
 """
@@ -6,84 +6,21 @@ The stand-in's rendering shows where a template puts each text, which no search 
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from stream.encoding.chat.forms import function_of
+from stream.encoding.chat.outline import STRING, CallOutline, Outline, Turn, TurnOutline
 from stream.errors import BadRecord
-from stream.model.records import REASONING_FIELDS, Chat, Message, content_text
+from stream.model.records import REASONING_FIELDS, Chat, Message
 
 LABEL = re.compile(r"[zZ][qQ](\d+)[qQ][zZ]")  # A template may change its case.
-_ABSENT, _STRING = -2, -1
 # Shows in a rendering only if the template prints a list of parts as it would print any Python value.
 _PART_KEY = "zqpartqz"
 # A call's arguments, printed as a Python dict or as JSON within a JSON string.
 _GARBLED_ARGUMENTS = re.compile(r"""\{'key': 'zq\d|\{\\"key\\": """)
 
 What = Literal["content", "reasoning", "tool call", "text beside the call", "tools"]
-
-
-class CallOutline(NamedTuple):
-    nested: bool = True
-    string_arguments: bool = False
-
-
-class TurnOutline(NamedTuple):
-    role: str
-    parts: int = _STRING
-    has_text: bool = True
-    reasoning: bool | None = None  # False where the field is there but empty.
-    calls: tuple[CallOutline, ...] = ()
-
-
-# A plain turn is just its role.
-Turn = TurnOutline | str
-
-
-class Outline(Struct, frozen=True, gc=False):
-    """A conversation without its texts. Those with equal outlines are rendered by one plan."""
-
-    turns: tuple[Turn, ...]
-    has_tools: bool = False
-
-
-def role_of(turn: Turn) -> str:
-    return turn if isinstance(turn, str) else turn.role
-
-
-def outline_of(chat: Chat) -> Outline:
-    turns = [
-        message["role"] if len(message) == 2 and type(message.get("content")) is str else _turn_outline(message)
-        for message in chat.messages
-    ]
-    return Outline(tuple(turns), bool(chat.tools))
-
-
-def plain_outline(chat: Chat) -> Outline | None:
-    """The quick way, for the usual conversation: each turn is a role and a string."""
-    roles = []
-    for message in chat.messages:
-        if len(message) != 2 or type(message.get("content")) is not str:
-            return None
-        roles.append(message["role"])
-    return Outline(tuple(roles), bool(chat.tools))
-
-
-def _turn_outline(message: Message) -> TurnOutline:
-    content, reasoning = message.get("content"), message.get("reasoning_content", message.get("thinking"))
-    calls = tuple(
-        CallOutline(function_of(call) is not call, isinstance(function_of(call).get("arguments"), str))
-        for call in message.get("tool_calls", ())
-    )
-    return TurnOutline(
-        message["role"],
-        _ABSENT if content is None else _STRING if isinstance(content, str) else len(content),
-        # An empty turn still needs a label, or it could not be found.
-        not calls or bool(content_text(message).strip()),
-        None if reasoning is None else bool(reasoning),
-        calls,
-    )
 
 
 class Label(Struct, frozen=True, gc=False):
@@ -156,7 +93,7 @@ class StandIn:
         if turn.parts >= 0:
             count = max(turn.parts, turn.has_text)
             message["content"] = [{"type": "text", "text": text(), _PART_KEY: True} for _ in range(count)]
-        elif turn.parts == _STRING or turn.has_text:
+        elif turn.parts == STRING or turn.has_text:
             message["content"] = text()
         if turn.reasoning is not None:
             thought = self._label(index, turn.role, "reasoning") if turn.reasoning else ""

@@ -15,11 +15,8 @@ _WEIGHT_KEYS = ("weight", "reasoning_weight")
 
 def has_weights(chat: Chat) -> bool:
     for message in chat.messages:
-        if (
-            "weight" in message
-            or "reasoning_weight" in message
-            or (type(message.get("content")) is list and _has_part_off(message))
-        ):
+        has_parts = type(message.get("content")) is list
+        if "weight" in message or "reasoning_weight" in message or (has_parts and _has_part_off(message)):
             return True
     return False
 

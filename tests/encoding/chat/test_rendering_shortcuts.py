@@ -6,9 +6,9 @@ import pytest
 from chat_kit import dialogue, encode, model_in, record_of, shown
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from stream.encoding.chat import planning
-from stream.encoding.chat.sandbox import Sandbox
-from stream.encoding.chat.template import Template
+from stream.encoding.chat import planner
+from stream.encoding.chat.jinja.sandbox import Sandbox
+from stream.encoding.chat.jinja.template import Template
 
 
 @pytest.mark.parametrize("value", [{"a": {"a": " x "}, "first": 1, "get": 2}, " a b ", ["a"], None, {}], ids=repr)
@@ -44,9 +44,9 @@ def answers_trained(folder, conversations):
 
 
 def test_the_layouts_of_long_conversations_are_kept_up_to_a_bound(tmp_path, monkeypatch):
-    planned, plan = [], planning.Planner._in_runs
-    monkeypatch.setattr(planning, "_MOST_PLANNED_TURNS", 500)
-    monkeypatch.setattr(planning.Planner, "_in_runs", lambda *given: planned.append(len(given[1].turns)) or plan(*given))
+    planned, plan = [], planner.Planner._in_runs
+    monkeypatch.setattr(planner, "_MOST_PLANNED_TURNS", 500)
+    monkeypatch.setattr(planner.Planner, "_in_runs", lambda *given: planned.append(len(given[1].turns)) or plan(*given))
     answers = [100, 100, 50, 100, 300, 300, 100]
     assert answers_trained(tmp_path, [dialogue(*["q", "a"] * count) for count in answers]) == answers
     assert [turns for turns in planned if turns > 2] == [200, 100, 600, 200]

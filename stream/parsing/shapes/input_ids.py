@@ -1,0 +1,64 @@
+"""A record that is tokenized already, with its masks."""
+
+from array import array
+from typing import Any
+
+import msgspec
+
+from stream.errors import BadRecord, excerpt
+from stream.model.records import IGNORED_LABEL, Tokens
+from stream.parsing.fields import Record, optional, required
+from stream.parsing.shapes.reader import ShapeReader
+from stream.reading.packed import BOUNDARY_KEYS
+from stream.settings import LARGEST_ID
+
+MASK_KEYS = ("loss_mask", "completion_mask", "assistant_masks", "attention_mask")
+
+
+class IdsReader(ShapeReader):
+    def read(self, record: Record, met: set[str]) -> Tokens:
+        return read_input_ids(record)
+
+
+def has_mask(record: Record) -> bool:
+    return any(record.get(key) is not None for key in ("labels", *MASK_KEYS) if key != "attention_mask")
+
+
+def read_input_ids(record: Record) -> Tokens:
+    import numpy as np
+
+    def integers(key: str, values: list[Any], reason: str) -> Any:
+        try:
+            return np.frombuffer(array("i", msgspec.convert(values, list[int])), np.int32)
+        except (msgspec.ValidationError, OverflowError):
+            wrong = next(value for value in values if type(value) is not int or abs(value) > LARGEST_ID)
+            raise BadRecord(reason, f"{key} holds {excerpt(wrong)}, not an integer of 32 bits") from None
+
+    def per_token(key: str) -> Any:
+        values = optional(record, key, list)
+        if values is not None and len(values) != len(ids):
+            raise BadRecord("bad-mask", f"{key} has {len(values)} entries for {len(ids)} input_ids")
+        return values
+
+    if any(record.get(key) is not None for key in BOUNDARY_KEYS):
+        advice = "such rows are taken apart only in an input that begins with one, and not from a queue"
+        raise BadRecord("packed-row", f"this row is packed already; {advice}")
+    ids = integers("input_ids", required(record, "input_ids", list), "bad-ids")
+    if len(ids) and ids.min() < 0:
+        raise BadRecord("bad-ids", f"input_ids holds {ids.min()}, which is negative")
+    masks = []
+    real: Any = slice(None)
+    if (labels := per_token("labels")) is not None:
+        labels = integers("labels", labels, "bad-mask")
+        masks.append(labels == ids)
+        if not (masks[0] | (labels == IGNORED_LABEL)).all():
+            raise BadRecord("bad-mask", "labels must be unshifted: each is its token's id or -100")
+    for key in MASK_KEYS:
+        if (values := per_token(key)) is not None:
+            if values.count(0) + values.count(1) != len(values):
+                raise BadRecord("bad-mask", f"{key} must hold only 0 and 1")
+            if key == "attention_mask":  # What it hides is padding, which packing does away with.
+                real = np.array(values, bool)
+            else:
+                masks.append(np.array(values, bool))
+    return Tokens(ids[real].tobytes(), np.logical_and.reduce(masks)[real].tobytes() if masks else None)

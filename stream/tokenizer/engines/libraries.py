@@ -1,0 +1,148 @@
+"""The libraries that encode, behind one interface. Each is imported on first use, and none is asked for offsets."""
+
+import os
+from array import array
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import Any, Protocol
+
+import msgspec
+
+from stream.model.records import ID_BYTES
+from stream.threads import forked_engines
+from stream.tokenizer.definition import Definition
+
+
+class IdFacts(msgspec.Struct, frozen=True):
+    """The ids that a tokenizer puts before and after any text, and the largest of its model."""
+
+    prefix: list[int]
+    suffix: list[int]
+    largest_model_id: int
+
+
+class Engine(Protocol):
+    name: str
+
+    def encode(self, texts: list[str], parse_special: bool) -> Sequence[bytes | memoryview]:
+        """Each text's ids as int32 bytes, with no token added. They may be views of one buffer."""
+
+    def token_id(self, token: str) -> int | None: ...
+
+    def token_name(self, token_id: int) -> str:
+        """Empty if no token has this id."""
+
+    def token_ids(self) -> dict[str, int]: ...
+
+    def version(self) -> str: ...
+
+
+class TokenizersEngine:
+    """Hugging Face `tokenizers`, of either line. Its ids are by definition the right ones."""
+
+    name = "tokenizers"
+
+    def __init__(self, definition: str) -> None:
+        if "tokenizers" in forked_engines:
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        import tokenizers
+
+        self._version = str(tokenizers.__version__)
+        # 1.x compiles a tokenizer before use; 0.23 encodes with it directly.
+        self._compiles = hasattr(tokenizers.Tokenizer, "compile")
+        # 0.23 obeys this variable by itself.
+        if self._compiles and (threads := os.environ.get("RAYON_NUM_THREADS", "")).isdecimal() and int(threads):
+            tokenizers.set_max_threads(min(int(threads), tokenizers.get_max_threads()))
+        loaded = tokenizers.Tokenizer.from_str(definition)
+        self.native: Any = loaded.compile() if self._compiles else loaded
+        # The library's own look-ups know an added token that the normalizer changes only by its changed text.
+        added = self.native.added_tokens if self._compiles else self.native.get_added_tokens_decoder()
+        self._added_names: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
+        self._added_ids = {name: token_id for token_id, name in self._added_names.items()}
+
+    def token_id(self, token: str) -> int | None:
+        return self._added_ids[token] if token in self._added_ids else self.native.token_to_id(token)
+
+    def token_name(self, token_id: int) -> str:
+        return self._added_names.get(token_id) or self.native.id_to_token(token_id) or ""
+
+    def token_ids(self) -> dict[str, int]:
+        return dict(self.native.get_vocab())
+
+    def encode(self, texts: list[str], parse_special: bool) -> Sequence[bytes | memoryview]:
+        """One thread at a time."""
+        if not self._compiles:
+            self.native.encode_special_tokens = not parse_special
+            encodings = self.native.encode_batch_fast(texts, add_special_tokens=False)
+            return [array("i", encoding.ids).tobytes() for encoding in encodings]
+        import numpy as np  # Late, so that the import overlaps the loading of the tokenizer.
+
+        encodings = self.native.encode_batch(texts, add_special_tokens=False, encode_special_tokens=not parse_special)
+        # Narrowed all at once: each NumPy operation gives up the GIL, and then waits for the other stages.
+        wide = b"".join([np.from_dlpack(encoding.ids_dlpack).data for encoding in encodings])
+        flat = np.frombuffer(wide, np.int64).astype(np.int32).view(np.uint8)
+        return _cut(flat.data, accumulate(map(len, encodings), initial=0))
+
+    def own_tokens(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before and after any text."""
+        encode = self.native.encode_batch if self._compiles else self.native.encode_batch_fast
+        # A text with no ids would not show on which side of it the added ones go.
+        for text in ("a", self.native.id_to_token(self.native.get_vocab_size(False) - 1) or ""):
+            try:
+                bare, whole = (encode([text], add_special_tokens=adds)[0].ids for adds in (False, True))
+            except Exception:
+                continue
+            starts = [start for start in range(len(whole) + 1) if whole[start : start + len(bare)] == bare]
+            if len(starts) == 1:
+                return whole[: starts[0]], whole[starts[0] + len(bare) :]
+        raise ValueError("cannot tell which tokens its post-processor adds")
+
+    def version(self) -> str:
+        return self._version
+
+
+class FastokensEngine:
+    """`fastokens`: BPE only, and the fastest. The probe checks that added tokens have the ids that are stored."""
+
+    name = "fastokens"
+
+    def __init__(self, definition: Definition) -> None:
+        import fastokens
+
+        self._native = fastokens.Tokenizer.from_json_str(definition.with_merges_as_strings().to_json())
+        self._vocab = definition.model["vocab"]
+        self._added_ids = {token.content: token.id for token in definition.added_tokens()}
+        self._added_names = {token_id: name for name, token_id in self._added_ids.items()}
+
+    def token_id(self, token: str) -> int | None:
+        return self._added_ids[token] if token in self._added_ids else self._native.token_to_id(token)
+
+    def token_name(self, token_id: int) -> str:
+        return self._added_names.get(token_id) or self._native.id_to_token(token_id) or ""
+
+    def token_ids(self) -> dict[str, int]:
+        token_ids = msgspec.json.decode(self._vocab, type=dict[str, int])
+        token_ids.update(self._added_ids)
+        return token_ids
+
+    def encode(self, texts: list[str], parse_special: bool) -> list[memoryview]:
+        flat, offsets = self._native.encode_batch_flat(texts, split_special_tokens=not parse_special)
+        return _cut(memoryview(flat), memoryview(offsets).cast("Q"))
+
+    def version(self) -> str:
+        return installed_version("fastokens")
+
+
+@cache
+def installed_version(library: str) -> str:
+    import importlib.metadata
+
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:  # It was built in place, or bundled without its metadata.
+        return str(importlib.import_module(library).__version__)
+
+
+def _cut(flat: memoryview, offsets: Iterable[int]) -> list[memoryview]:
+    return [flat[start * ID_BYTES : end * ID_BYTES] for start, end in pairwise(offsets)]
