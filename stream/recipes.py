@@ -56,6 +56,13 @@ class RecipeSource:
         return dataclasses.replace(base, **_overridden(vars(base), self.options))
 
 
+class PlainInput(RecipeSource):
+    """Inputs that come without a recipe are the one source of a run. It has no name, and no options of its own."""
+
+    def __init__(self, inputs: Any) -> None:
+        self.name, self.inputs, self.weight, self.epochs, self.options = "", inputs, None, 1, {}
+
+
 class Recipe:
     """A source for `stream.pack` and the writers. `options` are any of theirs, which their own keywords override."""
 

@@ -9,6 +9,150 @@ Each does its work in a thread, holds no cancel scope across a yield, and closes
 hand they take turns. To put a generator of your own into a run that overlaps and resumes, use the option `after`.
 """
 
-from stream.running.stages import fit, normalize, pack, parse, read, tokenize, write
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from anyio.lowlevel import current_token
+
+from stream.errors import SettingsError
+from stream.formats import layout_for
+from stream.model.batches import Batch
+from stream.model.bins import Bins
+from stream.model.records import Sequence
+from stream.model.stats import Stats
+from stream.planning.plan import make_plan, refuse_without_folder
+from stream.recipes import Recipe
+from stream.running import stages
+from stream.running.host import Host
+from stream.running.run import Run
+from stream.running.state import State
+from stream.running.user_stages import checked
+from stream.settings import PathLike, Settings, StageName
+from stream.storage.paths import refuse_overwriting
+from stream.threads import closing_async
+from stream.writing.file import open_output, output_paths, with_format
 
 __all__ = ["fit", "normalize", "pack", "parse", "read", "tokenize", "write"]
+
+Batches = AsyncIterable[Batch[Any]]
+Stage = AsyncGenerator[Batch[Any], None]
+
+
+async def read(source: Any, settings: Settings) -> Stage:
+    """Batches of raw JSON records. While the source is idle they are empty."""
+    settings = source.settings({}, settings) if isinstance(source, Recipe) else settings
+    async with _hosting() as host:
+        planning = host.start("read", lambda: Run(make_plan(source, settings), host))
+        await planning.joined()
+        run = planning.result()
+        async with aclosing(_then_users("read", stages.read(run, for_user=True), run)) as batches:
+            async for batch in batches:
+                yield batch.changed(_read_by=run)
+
+
+def parse(batches: Batches, settings: Settings) -> Stage:
+    """Records become `str`, `Completion`, `Chat` or `Tokens`, by their shape, between `prepare` and `transform`."""
+    return _alone("parse", stages.parse, batches, settings)
+
+
+def normalize(batches: Batches, settings: Settings) -> Stage:
+    """Applies `settings.normalize` to each record's text."""
+    return _alone("normalize", stages.normalize, batches, settings)
+
+
+def tokenize(batches: Batches, settings: Settings) -> Stage:
+    """Records become `Sequence`s."""
+    return _alone("tokenize", stages.tokenize, batches, settings)
+
+
+def fit(batches: Batches, settings: Settings) -> Stage:
+    """Sequences longer than a bin are split, truncated or dropped."""
+    return _alone("fit", stages.fit, batches, settings)
+
+
+def pack(
+    batches: AsyncIterable[Batch[Sequence]], settings: Settings, stats: Stats | None = None
+) -> AsyncGenerator[Bins, None]:
+    """Complete bins, several at a time; iterate over each `Bins` for single ones. The counts go into `stats`."""
+
+    async def packed(fitted: Stage, run: Run) -> AsyncGenerator[Bins, None]:
+        refuse_without_folder(run.settings)
+        inputs = [each.label for each in run.plan.schedule.listed if each.items is None]
+        state, known = State(run, stats=stats, sources=True), {"", *inputs}
+
+        async def noting_inputs() -> Stage:
+            async for batch in fitted:
+                if batch.file not in known:
+                    known.add(batch.file)
+                    inputs.append(batch.file)
+                yield batch
+
+        async with aclosing(fitted), aclosing(stages.pack(noting_inputs(), run, state)) as runs:
+            async for bins in runs:
+                if len(bins):
+                    yield replace(bins, inputs=inputs)
+        if inputs and not state.stats.bins:  # `write` must still learn of them.
+            yield replace(bins, inputs=inputs)
+
+    return _alone("pack", packed, batches, settings)
+
+
+async def write(runs: AsyncIterable[Bins], output: PathLike | None, settings: Settings) -> AsyncGenerator[Bins, None]:
+    """Writes bins to a file, or to stdout for None, and passes them on. The file appears once they run out."""
+    resolved = with_format(settings, output)
+    if layout_for(resolved).shift != layout_for(settings).shift:
+        raise SettingsError(f"this format counts slots differently, so give every stage format={resolved.format!r}")
+
+    async def sparing_inputs() -> AsyncGenerator[Bins, None]:
+        """A run knows its output when it makes its plan. Here the two meet only now."""
+        paths, inputs, count = output_paths(output, resolved), list[str](), 0
+        async with closing_async(runs):
+            async for bins in runs:
+                inputs = bins.inputs or inputs
+                refuse_overwriting(unchecked := inputs[count:], paths)
+                count += len(unchecked)
+                yield bins
+        refuse_overwriting(inputs[count:], paths)
+
+    async with _hosting() as host:
+        written = stages.write(sparing_inputs(), lambda: open_output(output, resolved, lambda: host.stop.is_set), host)
+        async with aclosing(written):
+            async for bins in written:
+                yield bins
+
+
+async def _alone(
+    name: StageName, stage: Callable[[Any, Run], Any], batches: Batches, settings: Settings
+) -> AsyncGenerator[Any, None]:
+    """The stage of a run, under the plan that `read` made. The batches bring that with them."""
+
+    async def all_batches() -> Stage:
+        if first is not None:
+            yield first
+            async for batch in given:
+                yield batch
+
+    async with _hosting() as host, closing_async(given := aiter(batches)):
+        first = await anext(given, None)
+        read_by = (first and first._read_by) or Run(make_plan([], settings), host)
+        run = Run(read_by.plan.under(settings), host, reader=read_by.reader)
+        async with aclosing(_then_users(name, stage(all_batches(), run), run)) as results:
+            async for result in results:
+                yield result.changed(_read_by=read_by) if isinstance(result, Batch) else result
+
+
+def _then_users(name: StageName, items: Any, run: Run) -> Any:
+    stage = (run.settings.after or {}).get(name)
+    return items if stage is None else checked(stage, name)(items)
+
+
+@asynccontextmanager
+async def _hosting() -> AsyncIterator[Host]:
+    """Once a stage is closed, its threads have ended and its files are closed too."""
+    host = Host(loop_token=current_token())
+    try:
+        yield host
+    finally:
+        await host.stop_and_wait()

@@ -11,7 +11,7 @@ import stream
 from stream.errors import Stopped
 from stream.running.host import Host
 from stream.running.outputs import run_to_folder
-from stream.writing.folder import PartWriter
+from stream.writing.folder import FolderOutput
 
 OPTIONS = {"pack_size": 8, "open_bins": 2, "part_bins": 50}
 
@@ -75,7 +75,7 @@ class Follower:
 
     def kill(self):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(PartWriter, "suspend", lambda self: None)
+            patch.setattr(FolderOutput, "_suspend", lambda self: None)
             self.stop()
 
     def __enter__(self):

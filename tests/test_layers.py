@@ -15,6 +15,7 @@ LAYERS = [
     "__init__ __main__ stages torch nemo",
     "cli",
     "running",
+    "planning",
     "dataset",
     "writing",
     "stored",

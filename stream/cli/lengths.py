@@ -17,7 +17,7 @@ from stream.cli.packing import check_stats_path, log_to_stderr, progress_bar
 from stream.errors import DataError, io_errors, printable
 from stream.formats import format_of
 from stream.running.host import Host, tune_process
-from stream.running.measuring import CHOICES, Lengths, measure, sizes_for
+from stream.running.lengths import CHOICES, Lengths, measure, sizes_for
 from stream.settings import Settings
 from stream.tokenizer.loading import begin_loading
 

@@ -18,12 +18,12 @@ import click
 from stream.cli.summary import summary
 from stream.errors import SettingsError, Stopped, io_errors
 from stream.model.stats import Stats
-from stream.running.host import Host, StopSwitch, tune_process
+from stream.running.host import Host, tune_process
 from stream.running.outputs import run_to_file, run_to_folder
 from stream.running.progress import LogProgress, Progress
 from stream.settings import Settings
 from stream.storage.paths import is_regular_or_new
-from stream.threads import Job
+from stream.threads import Job, Signal
 from stream.writing.file import require_write_access
 
 # How long a signal waits for a reader of stdout to take the rest of a row.
@@ -71,7 +71,7 @@ def run_pack(
             elif not ray:
                 result = host.start("run", lambda: run_to_folder(source, settings, out_dir, host)).result()
             else:
-                from stream.running.cluster import run_on_ray
+                from stream.running.ray.cluster import run_on_ray
 
                 result, shards = run_on_ray(source, settings, out_dir, host, ray, ray_shards)
             status = 0
@@ -114,7 +114,7 @@ def log_to_stderr(level: int) -> None:
     log.propagate = False
 
 
-def _stop_on_signals(stop: StopSwitch, received: list[int], *, may_stall: bool) -> None:
+def _stop_on_signals(stop: Signal, received: list[int], *, may_stall: bool) -> None:
     """The first signal asks the run to stop at a safe point. A second one ends the process at once."""
 
     def handle(number: int, frame: object) -> None:

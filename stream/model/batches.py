@@ -87,6 +87,8 @@ class Batch(Generic[Record]):
     held_out: frozenset[int] = frozenset()
     # By line, where a record has more of a source than its file and line: kept fields, or its place before packing.
     sources: dict[int, Source] = field(default_factory=dict)
+    # In a chain by hand, the run of the stage that read it, from which the later stages take their plan.
+    _read_by: Any = field(default=None, repr=False, compare=False)
 
     if not TYPE_CHECKING:
 
@@ -97,6 +99,9 @@ class Batch(Generic[Record]):
             vars(self)["records"] = vars(self).pop("_columns").sequences(self.file, self.lines)
             return self.records
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_read_by": None}
+
     @property
     def columns(self) -> "Columns":
         """The records of a tokenized batch, in flat arrays."""
@@ -106,16 +111,20 @@ class Batch(Generic[Record]):
 
     def filter(self, keep: Callable[[Record], object], reason: str = "filtered") -> "Batch[Record]":
         """Keep the records for which `keep` is true, and count the others as dropped for `reason`."""
+        # A raw record that could not be read stays for the parse stage, which may have to stop at it.
+        unreadable = {id(record) for record in self.records if isinstance(record, BadRecord)}
+        verdicts = [id(each) in unreadable or keep(each) for each in self.records]
+        # A record whose sequences must share a bin is kept whole, or not at all.
+        tied = {line for line, each in zip(self.lines, self.records, strict=True) if getattr(each, "tied", False)}
+        broken = tied and tied & {line for line, is_kept in zip(self.lines, verdicts, strict=True) if not is_kept}
 
-        def judged(record: Any) -> Any:
-            if keep(record):
+        def judged(line: int, record: Any, is_kept: object) -> Any:
+            if is_kept and line not in broken:
                 return record
             tokens = len(record) if isinstance(record, Sequence) else 0
             return BadRecord(reason, "left out by a filter", fault=False, tokens=tokens)
 
-        # A raw record that could not be read stays for the parse stage, which may have to stop at it.
-        unreadable = {id(record) for record in self.records if isinstance(record, BadRecord)}
-        return self._sifted([each if id(each) in unreadable else judged(each) for each in self.records], unreadable)
+        return self._sifted(list(map(judged, self.lines, self.records, verdicts)), unreadable)
 
     def map(self, change: Callable[[Record], Other]) -> "Batch[Other]":
         """Replace each record by `change(record)`."""

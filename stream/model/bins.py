@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.model.layout import RowLayout
-from stream.model.records import ID_BYTES, IGNORED_LABEL, Sequence
+from stream.model.records import ID_BYTES, IGNORED_LABEL, TOKEN_COLUMNS, Sequence, TokenColumn
 from stream.model.sources import Source, source_of, stored_source
 
 Ints = NDArray[np.int32]
@@ -96,85 +96,99 @@ class Bins:
 
     def __iter__(self) -> Iterator[Bin]:
         """Each bin owns its arrays, so keeping one does not keep the others."""
+        columns = [(each.in_bins, getattr(self, each.in_bins), _usual(each)) for each in TOKEN_COLUMNS]
         for (first, last), (start, end) in zip(
             pairwise(self.bounds), pairwise(self.token_bounds().tolist()), strict=True
         ):
-            mask = None if self.loss_mask is None else self.loss_mask[start:end]
+            own: dict[str, Any] = {}
+            for name, values, usual in columns:
+                own[name] = None if values is None or (values[start:end] == usual).all() else values[start:end].copy()
             yield Bin(
                 self.input_ids[start:end].copy(),
                 self.seq_lengths[first:last].copy(),
                 self.real_lengths[first:last].copy(),
-                None if mask is None or mask.all() else mask.copy(),
-                None if self.sources is None else self.sources[first:last],
+                sources=None if self.sources is None else self.sources[first:last],
+                **own,
             )
 
     def split(self, count: int) -> tuple["Bins", "Bins"]:
         """The first `count` bins and the rest, which share these arrays."""
         middle = self.bounds[count]
         token = int(self.seq_lengths[:middle].sum())
-
-        def side(sequences: slice, tokens: slice, bounds: list[int]) -> Bins:
-            mask, sources = (
-                None if self.loss_mask is None else self.loss_mask[tokens],
-                self.sources and self.sources[sequences],
-            )
-            return Bins(
-                self.input_ids[tokens],
-                self.seq_lengths[sequences],
-                self.real_lengths[sequences],
-                mask,
-                sources,
-                bounds,
-                self.layout,
-            )
-
         rest = [bound - middle for bound in self.bounds[count:]]
-        return side(slice(middle), slice(token), self.bounds[: count + 1]), side(
-            slice(middle, None), slice(token, None), rest
+        head = self._stretch(slice(middle), slice(token), self.bounds[: count + 1])
+        return head, self._stretch(slice(middle, None), slice(token, None), rest)
+
+    def _stretch(self, sequences: slice, tokens: slice, bounds: list[int]) -> "Bins":
+        whole = {each.in_bins: getattr(self, each.in_bins) for each in TOKEN_COLUMNS}
+        columns: dict[str, Any] = {name: each if each is None else each[tokens] for name, each in whole.items()}
+        return Bins(
+            self.input_ids[tokens],
+            self.seq_lengths[sequences],
+            self.real_lengths[sequences],
+            sources=self.sources and self.sources[sequences],
+            bounds=bounds,
+            layout=self.layout,
+            **columns,
         )
 
     @classmethod
     def join(cls, bins: list[Bin]) -> "Bins":
-        mask = None
-        if any(each.loss_mask is not None for each in bins):
-            masks = [np.ones(len(each.input_ids), bool) if each.loss_mask is None else each.loss_mask for each in bins]
-            mask = np.concatenate(masks)
         return cls(
             np.concatenate([each.input_ids for each in bins]),
             np.concatenate([each.seq_lengths for each in bins]),
             np.concatenate([each.real_lengths for each in bins]),
-            mask,
-            [source for each in bins for source in each.sources or ()] or None,
-            [0, *accumulate(len(each.seq_lengths) for each in bins)],
+            sources=[source for each in bins for source in each.sources or ()] or None,
+            bounds=[0, *accumulate(len(each.seq_lengths) for each in bins)],
+            **{column.in_bins: _joined(column, bins) for column in TOKEN_COLUMNS},
         )
 
 
-def gather(groups: list[list[Sequence]], layout: RowLayout, *, sources: bool) -> Bins:
+def _usual(column: TokenColumn) -> Any:
+    return np.frombuffer(column.usual, column.dtype)[0]
+
+
+def _joined(column: TokenColumn, bins: list[Bin]) -> Any:
+    own = [(getattr(each, column.in_bins), len(each.input_ids)) for each in bins]
+    if all(values is None for values, _ in own):
+        return None
+    return np.concatenate([np.full(size, _usual(column)) if values is None else values for values, size in own])
+
+
+def gather(full_bins: list[list[Sequence]], layout: RowLayout, *, sources: bool) -> Bins:
     """Lay out the sequences of complete bins, with any padding."""
-    sequences = list(chain.from_iterable(groups))
-    bounds = [0, *accumulate(map(len, groups))]
+    sequences = list(chain.from_iterable(full_bins))
+    bounds = [0, *accumulate(map(len, full_bins))]
     ids = [sequence.ids for sequence in sequences]
     lengths = real = np.fromiter(map(len, ids), np.int64, len(ids)) // ID_BYTES
-    masks = None
-    if layout.pads or any([sequence.mask for sequence in sequences]):  # noqa: C419 (a list is faster)
-        masks = [sequence.mask or b"\1" * len(sequence) for sequence in sequences]
-    if layout.pads and masks:
+    gaps = None
+    if layout.pads and sequences:
         slots = -(-(real - layout.shift) // layout.align) * layout.align
         if layout.pad:
             slots[np.array(bounds[1:]) - 1] += layout.pack_size - np.diff(offsets(slots)[bounds])
         lengths = slots + layout.shift
-        pad, gaps = np.int32(layout.pad_id).tobytes(), (lengths - real).tolist()
-        ids = [piece for each, gap in zip(ids, gaps, strict=True) for piece in (each, pad * gap)]
-        masks = [piece for each, gap in zip(masks, gaps, strict=True) for piece in (each, bytes(gap))]
+        gaps = (lengths - real).tolist()
+    columns: dict[str, Any] = {}
+    for column in TOKEN_COLUMNS:
+        columns[column.in_bins], own = None, list(map(attrgetter(column.name), sequences))
+        if any(own) or (layout.pads and column.padding != column.usual):
+            own = [values or column.usual * size for values, size in zip(own, real.tolist(), strict=True)]
+            columns[column.in_bins] = _laid_out(own, column.dtype, column.padding, gaps)
     return Bins(
-        np.frombuffer(b"".join(ids), np.int32),
+        _laid_out(ids, "int32", np.int32(layout.pad_id).tobytes(), gaps),
         lengths.astype(np.int32),
         real.astype(np.int32),
-        None if masks is None else np.frombuffer(b"".join(masks), bool),
-        _sources(sequences) if sources else None,
-        bounds,
-        layout,
+        sources=_sources(sequences) if sources else None,
+        bounds=bounds,
+        layout=layout,
+        **columns,
     )
+
+
+def _laid_out(pieces: list[bytes], dtype: str, padding: bytes, gaps: list[int] | None) -> Any:
+    if gaps:
+        pieces = [piece for each, gap in zip(pieces, gaps, strict=True) for piece in (each, padding * gap)]
+    return np.frombuffer(b"".join(pieces), dtype)
 
 
 def _sources(sequences: list[Sequence]) -> list[Source]:

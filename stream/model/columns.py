@@ -2,17 +2,25 @@
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.model.records import ID_BYTES, Sequence, Tokens
+from stream.model.records import ID_BYTES, MASK, TOKEN_COLUMNS, Sequence, TokenColumn, Tokens
 from stream.model.sources import Source
 
 Places = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+
+class Values(NamedTuple):
+    """One column, for the same tokens as `ids`. It counts only for the sequences in which it is `present`."""
+
+    flat: bytes
+    present: Flags
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,37 +32,39 @@ class Columns:
     starts: Places
     ends: Places
     first_tokens: Places
-    # One byte a token, or None if no sequence has a mask. It counts only where `has_mask` is true.
-    mask: bytes | None
-    has_mask: NDArray[np.bool_]
+    # The columns that any sequence has.
+    values: dict[TokenColumn, Values] = field(default_factory=dict)
     # Each sequence's file and line, where they may not be those of the batch.
     origins: list[tuple[str, int]] | None = None
     kept: list[str | None] | None = None
+    tied: Flags | None = None
 
     @classmethod
     def end_to_end(cls, ids: bytes, sizes: Iterable[int], extra: int = 0) -> "Columns":
-        """Sequences without masks. Each takes `extra` bytes of `ids` more than `sizes` gives."""
+        """Sequences of ids alone. Each takes `extra` bytes of `ids` more than `sizes` gives."""
         # No NumPy arithmetic: each operation would give up the GIL, and the tokenizer would wait to get it back.
         bounds = np.frombuffer(array("q", [0, *accumulate([(size + extra) // ID_BYTES for size in sizes])]), np.int64)
-        zeros = bytes(bounds[1:].nbytes)
-        unmasked = np.frombuffer(zeros, bool, len(bounds) - 1)
-        return cls(ids, bounds[:-1], bounds[1:], np.frombuffer(zeros, np.int64), None, unmasked)
+        return cls(ids, bounds[:-1], bounds[1:], np.frombuffer(bytes(bounds[1:].nbytes), np.int64))
 
     @classmethod
     def of(cls, records: list[Any]) -> "Columns":
         """From a list of Tokens, or of Sequences."""
         ids = [each.ids for each in records]
         columns = cls.end_to_end(b"".join(ids), map(len, ids))
-        if any(has_mask := [each.mask is not None for each in records]):
-            mask = b"".join([b"\1" * len(each) if each.mask is None else each.mask for each in records])
-            if len(mask) != columns.ends[-1] or any(each.mask and len(each.mask) != len(each) for each in records):
-                raise ValueError("a sequence's mask must have one byte for each of its tokens")
-            columns = replace(columns, mask=mask, has_mask=np.array(has_mask))
+        for column in TOKEN_COLUMNS:
+            own = [getattr(each, column.name) for each in records]
+            if any(present := [each is not None for each in own]):
+                usual = [column.usual * (len(each) // ID_BYTES) for each in ids]
+                own = [default if each is None else each for each, default in zip(own, usual, strict=True)]
+                if list(map(len, own)) != list(map(len, usual)):
+                    raise ValueError(f"a sequence's {column.name} must have one value for each of its tokens")
+                columns.values[column] = Values(b"".join(own), np.array(present))
         if not records or type(records[0]) is Tokens:
             return columns
         first_tokens = np.array([each.first_token for each in records], np.int64)
         origins, kept = [(each.file, each.line) for each in records], [each.kept for each in records]
-        return replace(columns, first_tokens=first_tokens, origins=origins, kept=kept)
+        tied = np.array(flags) if any(flags := [each.tied for each in records]) else None
+        return replace(columns, first_tokens=first_tokens, origins=origins, kept=kept, tied=tied)
 
     def coming_from(self, sources: list[Source]) -> "Columns":
         first_tokens = np.array([each.first_token for each in sources], np.int64)
@@ -65,6 +75,15 @@ class Columns:
     def lengths(self) -> Places:
         return self.ends - self.starts
 
+    @property
+    def mask(self) -> bytes | None:
+        """One byte a token, or None if no sequence has a mask. It counts only where `has_mask` is true."""
+        return self.values[MASK].flat if MASK in self.values else None
+
+    @property
+    def has_mask(self) -> Flags:
+        return self.values[MASK].present if MASK in self.values else np.frombuffer(bytes(len(self.starts)), bool)
+
     def trained(self, place: int, first: int = 0) -> int:
         """How many tokens of one sequence are trained, from its token `first` on."""
         start, end = int(self.starts[place]) + first, int(self.ends[place])
@@ -73,19 +92,23 @@ class Columns:
     def take(self, places: Places) -> "Columns":
         origins = self.origins and [self.origins[place] for place in places.tolist()]
         kept = self.kept and [self.kept[place] for place in places.tolist()]
+        values = {column: Values(flat, present[places]) for column, (flat, present) in self.values.items()}
         chosen = self.starts[places], self.ends[places], self.first_tokens[places]
-        return Columns(self.ids, *chosen, self.mask, self.has_mask[places], origins, kept)
+        return Columns(self.ids, *chosen, values, origins, kept, None if self.tied is None else self.tied[places])
 
     def sequences(self, file: str, lines: list[int]) -> list[Sequence]:
         """Each owns its bytes, so one that waits in an open bin does not keep the whole batch in memory."""
-        ids, mask, starts, ends = self.ids, self.mask, self.starts, self.ends
-        spans = zip((starts * ID_BYTES).tolist(), (ends * ID_BYTES).tolist(), strict=True)
-        masks: list[bytes | None] = [None] * len(lines)
-        if mask is not None:
-            masked = zip(starts.tolist(), ends.tolist(), self.has_mask.tolist(), strict=True)
-            masks = [mask[start:end] if has_mask else None for start, end, has_mask in masked]
         files = [file] * len(lines)
         if self.origins:
             files, lines = [each[0] for each in self.origins], [each[1] for each in self.origins]
-        pieces = [ids[start:end] for start, end in spans]
-        return list(map(Sequence, pieces, masks, files, lines, self.first_tokens.tolist(), self.kept or repeat(None)))
+        kept, tied = self.kept or repeat(None), repeat(False) if self.tied is None else self.tied.tolist()
+        ids, first_tokens = self._cut(self.ids, ID_BYTES), self.first_tokens.tolist()
+        sequences = list(map(Sequence, ids, repeat(None), files, lines, first_tokens, kept, tied))
+        for column, (flat, present) in self.values.items():
+            for sequence, own, has in zip(sequences, self._cut(flat, len(column.usual)), present.tolist(), strict=True):
+                setattr(sequence, column.name, own if has else None)
+        return sequences
+
+    def _cut(self, flat: bytes, width: int) -> list[bytes]:
+        spans = zip((self.starts * width).tolist(), (self.ends * width).tolist(), strict=True)
+        return [flat[start:end] for start, end in spans]

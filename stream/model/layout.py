@@ -1,5 +1,7 @@
 """How sequences take up room in a bin, and what a writer must know before the first row."""
 
+from collections.abc import Iterable
+
 import msgspec
 
 
@@ -29,6 +31,10 @@ class RowLayout(msgspec.Struct, frozen=True):
     def longest(self) -> int:
         """The most tokens that one sequence can have."""
         return self.pack_size // self.align * self.align + self.shift
+
+    def slots_of(self, lengths: Iterable[int]) -> int:
+        """The room that sequences of these lengths take side by side."""
+        return sum(-(-(length - self.shift) // self.align) * self.align for length in lengths)
 
     @property
     def run_bins(self) -> int:

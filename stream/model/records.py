@@ -1,8 +1,9 @@
 """What a record is at each point of its way: parsed (str, Completion, Chat, Tokens), then a Sequence."""
 
 from collections.abc import Iterable
-from itertools import accumulate, takewhile
-from typing import Any
+from itertools import accumulate, pairwise, takewhile
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -55,6 +56,22 @@ def content_text(message: Message) -> str:
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
+class TokenColumn(NamedTuple):
+    """A value for each token, beside its id. A sequence that lacks the column has the `usual` value throughout."""
+
+    # Its field in `Tokens`, which holds bytes, and in `Bin` and `Bins`, which hold arrays.
+    name: str
+    in_bins: str
+    dtype: str
+    usual: bytes
+    padding: bytes
+
+
+MASK = TokenColumn("mask", "loss_mask", "bool", usual=b"\1", padding=b"\0")
+# All that lies between the encoder and the formats carries, cuts and pads each of these alike.
+TOKEN_COLUMNS = (MASK,)
+
+
 class Tokens(Struct, gc=False):
     """Token ids as int32 bytes, and one byte a token that is 1 where it is trained. No mask trains every token."""
 
@@ -77,6 +94,19 @@ class Sequence(Tokens, gc=False):
     first_token: int = 0
     # The fields of `--keep`, as a JSON object.
     kept: str | None = None
+    # It shares a bin with the sequence before it, which is of the same record.
+    tied: bool = False
+
+
+# Sequences that share a bin, side by side. Most are alone in theirs.
+Group = tuple[Sequence, ...]
+
+
+def groups_of(sequences: list[Sequence]) -> list[Group]:
+    if not any(map(attrgetter("tied"), sequences)):
+        return list(zip(sequences))
+    starts = [place for place, each in enumerate(sequences) if not (place and each.tied)]
+    return [tuple(sequences[start:stop]) for start, stop in pairwise([*starts, len(sequences)])]
 
 
 def opening_turns(roles: Iterable[str]) -> int:

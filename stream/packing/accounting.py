@@ -21,9 +21,9 @@ class Account:
         self._first_rejects: dict[str | None, Reject] = {}
         self.stats = stats
 
-    def snapshot(self) -> Stats:
+    def state(self) -> dict[str, Stats]:
         self.settle()
-        return copy.deepcopy(self.stats)
+        return {"stats": copy.deepcopy(self.stats)}
 
     def settle(self) -> None:
         """Work out the shares. In a mix, also undo any order that came from where its batches were cut."""
@@ -61,7 +61,7 @@ class Account:
             source.tokens_out += tokens
             source.tokens_trained += tokens - _untrained(batch.records)
 
-    def count_bins(self, bins: list[list[Sequence]], layout: RowLayout, *, held_out: bool) -> None:
+    def count_bins(self, bins: list[list[Sequence]], layout: RowLayout, held_out: bool) -> None:
         stats = self.stats
         sequences = list(chain.from_iterable(bins))
         tokens = sum([len(each.ids) for each in sequences]) // ID_BYTES

@@ -1,60 +1,76 @@
-"""Puts a run's sequences into bins, through the shuffle buffer if there is one."""
+"""Puts a run's sequences into bins, through the shuffle buffer if there is one.
+
+What is shuffled and placed is a group: a sequence, with any that follow it and are `tied` to it.
+"""
 
 import time
+from itertools import chain, groupby
+from operator import itemgetter
 
 import msgspec
 
+from stream.errors import SettingsError
 from stream.model.layout import RowLayout
-from stream.model.records import ID_BYTES, Sequence
+from stream.model.records import ID_BYTES, Group, Sequence, groups_of
 from stream.packing.manager import BinManager
 from stream.packing.shuffle import ShuffleBuffer, ShuffleState
 from stream.settings import Settings
 
 # The sequences of one complete bin.
-Group = list[Sequence]
+FullBin = list[Sequence]
+# A sequence in an open bin, with the size, order and age of its group.
+Entry = tuple[Sequence, int, int, int]
 
 
 class OpenBins(msgspec.Struct):
-    """The typed form of `BinManager.state_dict()`."""
+    """`BinManager.state_dict()`, with an entry for each sequence."""
 
     added: int
     emitted: int
-    bins: list[tuple[int, list[tuple[Sequence, int, int, int]]]]
+    bins: list[tuple[int, list[Entry]]]
 
 
 class Binner:
-    """Starts empty, or from the two parts of a `snapshot`."""
+    """Starts empty, or from the two parts of its `state`."""
 
     def __init__(
         self, settings: Settings, layout: RowLayout, saved: OpenBins | None = None, shuffled: ShuffleState | None = None
     ) -> None:
-        self._shift = layout.shift
+        self._layout = layout
         self._max_wait = settings.max_wait
+        self._max_sequences = 1 if layout.whole_records else settings.max_sequences
         self._manager = BinManager(
             layout.pack_size,
             strategy=settings.strategy,
             open_bins=settings.open_bins,
-            max_sequences=1 if layout.whole_records else settings.max_sequences,
+            max_sequences=self._max_sequences,
             align=settings.align,
         )
         seed = f"{settings.seed}/{settings.share[0]}"
         self._shuffle = ShuffleBuffer(settings.shuffle, seed, shuffled) if settings.shuffle else None
         self._waiting_since = None if saved is None else time.monotonic()
         if saved is not None:
-            self._manager.load_state_dict(msgspec.structs.asdict(saved))
+            bins = [(age, _regrouped(entries)) for age, entries in saved.bins]
+            self._manager.load_state_dict({"added": saved.added, "emitted": saved.emitted, "bins": bins})
 
-    def snapshot(self) -> tuple[OpenBins, ShuffleState | None]:
+    def state(self) -> tuple[OpenBins, ShuffleState | None]:
         state = self._manager.state_dict()
-        shuffled = self._shuffle.state() if self._shuffle else None
-        return OpenBins(state["added"], state["emitted"], state["bins"]), shuffled
+        bins = [
+            (age, [(each, size, order, born) for group, size, order, born in entries for each in group])
+            for age, entries in state["bins"]
+        ]
+        return OpenBins(state["added"], state["emitted"], bins), self._shuffle.state() if self._shuffle else None
 
-    def add(self, sequences: list[Sequence], slots: list[int] | None = None) -> list[Group]:
-        """Gives the bins that `sequences` complete. `slots` is the room that each takes, if it is at hand."""
+    def add(self, sequences: list[Sequence], lengths: list[int] | None = None) -> list[FullBin]:
+        """Gives the bins that `sequences` complete. `lengths` are theirs, if they are at hand."""
         if sequences:
             self.start_clock()
+        groups = groups_of(sequences)
+        if len(groups) < len(sequences) and self._max_sequences:
+            raise SettingsError("some sequences must share a bin, so give --pack-size and no --max-sequences")
         if self._shuffle:
-            return self._place(self._shuffle.exchange(sequences))
-        return self._place(sequences) if slots is None else self._manager.extend(slots, sequences)
+            return self._place(self._shuffle.exchange(groups))
+        return self._place(groups, lengths if len(groups) == len(sequences) and not self._layout.shift else None)
 
     def start_clock(self) -> None:
         if self._waiting_since is None:
@@ -66,11 +82,25 @@ class Binner:
         since, limit = self._waiting_since, self._max_wait
         return since is not None and limit is not None and time.monotonic() - since >= limit
 
-    def flush(self) -> list[Group]:
+    def flush(self) -> list[FullBin]:
         """Gives all that is held, in bins."""
         self._waiting_since = None
-        return self._place(self._shuffle.drain() if self._shuffle else []) + self._manager.finish()
+        return self._place(self._shuffle.drain() if self._shuffle else []) + _flat(self._manager.finish())
 
-    def _place(self, sequences: list[Sequence]) -> list[Group]:
-        shift = self._shift
-        return self._manager.extend([len(each.ids) // ID_BYTES - shift for each in sequences], sequences)
+    def _place(self, groups: list[Group], slots: list[int] | None = None) -> list[FullBin]:
+        if slots is None:
+            shift, slots_of = self._layout.shift, self._layout.slots_of
+            slots = [
+                len(group[0].ids) // ID_BYTES - shift if len(group) == 1 else slots_of(map(len, group))
+                for group in groups
+            ]
+        return _flat(self._manager.extend(slots, groups))
+
+
+def _flat(bins: list[list[Group]]) -> list[FullBin]:
+    return list(map(list, map(chain.from_iterable, bins)))
+
+
+def _regrouped(entries: list[Entry]) -> list[tuple[Group, int, int, int]]:
+    groups = groupby(entries, itemgetter(1, 2, 3))
+    return [(tuple(entry[0] for entry in own), size, order, born) for (size, order, born), own in groups]

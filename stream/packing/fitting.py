@@ -1,6 +1,7 @@
 """Makes every sequence fit a bin, or leaves its record out under a reason. Conversations come here cut already."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,19 +19,25 @@ Piece = tuple[int, int]
 class Fitter:
     def __init__(self, settings: Settings, layout: RowLayout) -> None:
         self._settings = settings
+        self._layout = layout
         self._longest, self._shortest = layout.longest, 1 + layout.shift
 
     def __call__(self, batch: Batch[Sequence]) -> Iterator[Batch[Sequence]]:
         columns = batch.columns
         lengths, rejects, notes = columns.lengths, list(batch.rejects), list(batch.notes)
-        unusual = np.flatnonzero((lengths < self._shortest) | (lengths > self._longest) | columns.has_mask)
+        is_unusual = (lengths < self._shortest) | (lengths > self._longest) | columns.has_mask
+        if unfit_groups := self._unfit_groups(columns):
+            is_unusual[list(unfit_groups)] = True
+        unusual = np.flatnonzero(is_unusual)
         facts = zip(unusual.tolist(), lengths[unusual].tolist(), _first_trained(columns, unusual), strict=True)
         pieces: dict[int, list[Piece]] = {}
         for place, length, first_trained in facts:
-            if first_trained is not None and self._shortest <= length <= self._longest and first_trained < length:
+            if place not in unfit_groups and self._fits(length, first_trained):
                 continue
             line = batch.lines[place]
             try:
+                if place in unfit_groups:
+                    raise unfit_groups[place]
                 pieces[place] = kept = self._pieces(length, first_trained, are_ids=batch.shape == "input_ids")
             except BadRecord as bad:
                 # A text is at no fault for being long, so skipping bad records must not lose it.
@@ -48,6 +55,28 @@ class Fitter:
                 notes += [(line, "records_truncated", 1), (line, "tokens_dropped", length - end)] if kept else []
         columns, lines = _replaced(columns, batch.lines, pieces) if pieces else (columns, batch.lines)
         yield batch.holding(columns, lines=lines, rejects=rejects, notes=notes)
+
+    def _fits(self, length: int, first_trained: int | None) -> bool:
+        return self._shortest <= length <= self._longest and first_trained != length
+
+    def _unfit_groups(self, columns: Columns) -> dict[int, BadRecord]:
+        """A group is never cut or parted. For each sequence of one that cannot be packed whole, why not."""
+        if columns.tied is None:
+            return {}
+        unfit: dict[int, BadRecord] = {}
+        layout, lengths = self._layout, columns.lengths.tolist()
+        for start, stop in pairwise([*np.flatnonzero(~columns.tied).tolist(), len(lengths)]):
+            own, room = lengths[start:stop], layout.longest - layout.shift
+            if len(own) == 1:
+                continue
+            if (slots := layout.slots_of(own)) > room:
+                bad = too_long("it", slots, room, sum(own), fault=self._settings.overlong not in ("drop", "truncate"))
+            elif not all(map(self._fits, own, _first_trained(columns, np.arange(start, stop)))):
+                bad = BadRecord("nothing-to-train", "a part of it has no token to train on", fault=False)
+            else:
+                continue
+            unfit |= dict.fromkeys(range(start, stop), bad)
+        return unfit
 
     def _pieces(self, length: int, first_trained: int | None, *, are_ids: bool) -> list[Piece]:
         """What is kept of a sequence that cannot be packed as it is."""

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from stream.model.batches import Batch, Origin, Reject, source_number
 from stream.model.records import Sequence
 from stream.model.stats import SourceStats, Stats
+from stream.settings import Settings
 
 
 class Share(NamedTuple):
@@ -73,6 +74,8 @@ class _Waiting:
         batch, line = self.batch, self.lines[self.taken]
         start, stop = self.bounds[self.taken : self.taken + 2]
         totals = [total for total in accumulate(map(len, batch.records[start:stop])) if total <= tokens]
+        while totals and start + len(totals) < stop and batch.records[start + len(totals)].tied:
+            totals.pop()
         if not totals:
             return False
         end = start + len(totals)
@@ -89,9 +92,7 @@ class Mixer:
     `used` is told of each batch that has been taken whole. The run is over once `stats.ended_by` is set.
     """
 
-    def __init__(
-        self, stats: Stats, budget: int | None, shares: list[Share], used: Callable[[Origin], None] | None
-    ) -> None:
+    def __init__(self, stats: Stats, budget: int | None, shares: list[Share], used: Callable[[Origin], None]) -> None:
         self._stats = stats
         self._budget = budget
         self._shares = shares or [Share("", SourceStats(), None, 1)]
@@ -104,6 +105,20 @@ class Mixer:
         self._allowed: list[tuple[float, int]] = []
         self._mixed = Mixed()
         self._touched: dict[_Waiting, None] = {}
+
+    @classmethod
+    def if_needed(
+        cls, settings: Settings, stats: Stats, shares: list[Share], used: Callable[[Origin], None]
+    ) -> "Mixer | None":
+        """One source with no budget and no split is taken batch by batch, which is faster than record by record."""
+        shard, shards = settings.share
+        budget = (int(settings.max_tokens) + shards - 1 - shard) // shards if settings.max_tokens else None
+        return cls(stats, budget, shares, used) if shares or settings.max_tokens or settings.validation else None
+
+    def finish(self) -> None:
+        stats = self._stats
+        if self._budget and stats.ended_by != "max_tokens":
+            stats.tokens_short = self._budget - stats.tokens_out + stats.tokens_held_out
 
     def feed(self, batch: Batch[Sequence]) -> Mixed:
         if batch.origin is not None or batch.progress is not None or batch.lines or batch.rejects:
@@ -148,7 +163,7 @@ class Mixer:
             if not queue[0].lines:  # It has only a position.
                 self._touched[queue[0]] = None
             queue.popleft()
-            if origin and self._used:
+            if origin:
                 self._used(origin)
         return queue[0] if queue else None
 

@@ -1,10 +1,11 @@
-"""A seeded buffer that shuffles sequences ahead of the bin manager."""
+"""A seeded buffer that shuffles groups of sequences ahead of the bin manager."""
 
 import random
+from itertools import chain
 
 import msgspec
 
-from stream.model.records import Sequence
+from stream.model.records import Group, Sequence, groups_of
 
 
 class ShuffleState(msgspec.Struct):
@@ -18,26 +19,26 @@ class ShuffleBuffer:
     def __init__(self, size: int, seed: str, saved: ShuffleState | None = None) -> None:
         self._size = size
         self._random = random.Random(seed)
-        self._held: list[Sequence] = []
+        self._held: list[Group] = []
         if saved is not None:
-            self._held = list(saved.held)
+            self._held = groups_of(saved.held)
             self._random.setstate((3, saved.generator, None))
 
-    def exchange(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Take in `sequences`. Once the buffer is full, each one pushes out another, chosen at random."""
+    def exchange(self, groups: list[Group]) -> list[Group]:
+        """Take in `groups`. Once the buffer is full, each one pushes out another, chosen at random."""
         held, size, draw = self._held, self._size, self._random.random
         room = size - len(held)
-        held += sequences[:room]
+        held += groups[:room]
         out = []
-        for sequence in sequences[room:]:
+        for group in groups[room:]:
             place = int(draw() * size)
             out.append(held[place])
-            held[place] = sequence
+            held[place] = group
         return out
 
-    def drain(self) -> list[Sequence]:
+    def drain(self) -> list[Group]:
         held, self._held = self._held, []
         return sorted(held, key=lambda _: self._random.random())
 
     def state(self) -> ShuffleState:
-        return ShuffleState(list(self._held), self._random.getstate()[1])
+        return ShuffleState(list(chain.from_iterable(self._held)), self._random.getstate()[1])

@@ -14,7 +14,7 @@ from stream.storage.data_frames import BareRow
 from stream.storage.inputs import has_data_suffix
 from stream.storage.local import CHUNK_BYTES
 from stream.storage.paths import is_url
-from stream.threads import TICK, Channel, Job, pump_on_loop
+from stream.threads import TICK, Handoff, Job, pump_on_loop
 
 Item = TypeVar("Item")
 
@@ -122,17 +122,17 @@ def drawn(
     batch_bytes: int = CHUNK_BYTES,
 ) -> Generator[list[Item], None, None]:
     """Groups of converted items. They are drawn on the side, since only that shows whether the next is slow to come."""
-    channel = Channel(batch_bytes, weigh)
+    handoff = Handoff(batch_bytes, weigh)
     if isinstance(items, Iterable) and (loop is None or not isinstance(items, AsyncIterable)):
-        job = Job("user", lambda: channel.fill(convert(item) for item in items), channel.close)
+        job = Job("user", lambda: handoff.fill(convert(item) for item in items), stop=None)
     elif loop is None:
         raise SettingsError("an async source needs `async for`, or a writer that is awaited")
     else:
-        job = pump_on_loop(loop, lambda: _converted(items, convert), channel)
+        job = pump_on_loop(loop, lambda: _converted(items, convert), handoff)
     try:
-        yield from channel.in_groups()
+        yield from handoff.in_groups()
     finally:
-        channel.close()
+        handoff.close()
         # A user's iterator cannot be interrupted. If it is stuck, its thread ends when it returns.
         job.join(10 * TICK)
 

@@ -1,10 +1,13 @@
 """The raw record that is one sequence of a packed row."""
 
 from array import array
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from typing import Any
 
 import msgspec
 
+from stream.model.batches import Batch
 from stream.model.records import ID_BYTES, Tokens
 from stream.model.sources import Source
 
@@ -50,3 +53,10 @@ class SpelledSequence(PackedSequence):
 
     def tokens(self) -> Tokens:
         return self._plain.tokens()
+
+
+def as_json(batches: Generator[Batch[Any], None, None]) -> Iterator[Batch[Any]]:
+    with closing(batches):
+        for batch in batches:
+            raws = [SpelledSequence.like(raw) if type(raw) is PackedSequence else raw for raw in batch.records]
+            yield batch.holding(raws)

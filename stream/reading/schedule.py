@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stream.errors import ResumeError, printable
 from stream.model.positions import InputPosition
-from stream.reading.shards import BY_RECORD, Division, listing_of, share_of
+from stream.reading.shards import BY_RECORD, Division, share_of
 from stream.settings import Settings
 from stream.storage.inputs import QUEUE, Input
 
@@ -48,13 +48,6 @@ class Schedule:
 
 def start_of(each: Input, append: int = 0) -> InputPosition:
     return InputPosition(each.label, each.size, each.stamp, stride=each.stride, residues=each.residues, append=append)
-
-
-def fresh(listed: list[Input], settings: Settings) -> Schedule:
-    if settings.follow:
-        return following(listed, settings, [], Division(listing_of(listed), BY_RECORD))
-    inputs, division = share_of(listed, *settings.share)
-    return Schedule(listed, list(map(start_of, inputs)), dict(enumerate(inputs)), division)
 
 
 def following(

@@ -12,7 +12,6 @@ from stream.recipes import Recipe
 from stream.running.host import Host
 from stream.running.iterator import PackRun
 from stream.running.outputs import run_to_file, run_to_folder
-from stream.running.progress import LogProgress
 from stream.settings import PathLike, Settings
 from stream.threads import Job
 
@@ -104,10 +103,10 @@ def _resolved(
 async def _awaited(
     write: _Write, source: Any, settings: Settings, place: PathLike, on_commit: Callable[[Any], object] | None = None
 ) -> Stats:
-    host = Host(watch=LogProgress(), loop_token=current_token(), on_commit=on_commit)
+    host = Host(loop_token=current_token(), on_commit=on_commit)
     job = host.start("run", lambda: write(source, settings, place, host))
     try:
-        await job.ended()
+        await job.joined()
     finally:
         await host.stop_and_wait()
         _raise_failure(job)
@@ -117,7 +116,7 @@ async def _awaited(
 def _blocking(
     write: _Write, source: Any, settings: Settings, place: PathLike, on_commit: Callable[[Any], object] | None = None
 ) -> Stats:
-    host = Host(watch=LogProgress(), on_commit=on_commit)
+    host = Host(on_commit=on_commit)
     job = host.start("run", lambda: write(source, settings, place, host))
     try:
         job.join()

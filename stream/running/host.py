@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from stream.running.progress import LogProgress, Progress
 from stream.settings import PathLike
-from stream.threads import Job, stopped_by
+from stream.threads import Job, Signal, stopped_by
 
 if TYPE_CHECKING:
     from stream.tokenizer.tokenizer import Tokenizer
@@ -29,28 +29,10 @@ def tune_process() -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 8 << 20)
 
 
-class StopSwitch:
-    """Lets another thread, or a signal handler, stop a run."""
-
-    def __init__(self) -> None:
-        self.is_set = False
-        self._actions: list[Callable[[], None]] = []
-
-    def set(self) -> None:
-        self.is_set = True
-        for action in list(self._actions):
-            action()
-
-    def when_set(self, action: Callable[[], None]) -> None:
-        """`action` may be called more than once."""
-        self._actions.append(action)
-        if self.is_set:
-            action()
-
-
 @dataclass
 class Host:
-    stop: StopSwitch = field(default_factory=StopSwitch)
+    # Any thread, or a signal's handler, may set it.
+    stop: Signal = field(default_factory=Signal)
     # Called from the run's own threads, after each batch.
     watch: Callable[[Progress], None] = field(default_factory=LogProgress)
     # Files that the host itself will write, which must not be inputs.
@@ -78,7 +60,7 @@ class Host:
 
     async def ended(self) -> None:
         for job in self.jobs:
-            await job.ended()
+            await job.joined()
 
     async def stop_and_wait(self) -> None:
         import anyio

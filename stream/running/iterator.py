@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,17 +13,19 @@ from stream.errors import ResumeError, Stopped
 from stream.formats import layout_for
 from stream.model.bins import Bin, Bins
 from stream.model.stats import Stats
+from stream.planning.plan import make_plan, refuse_without_folder
+from stream.planning.source import Earlier
 from stream.reading.queues import cursor_of
-from stream.running import stages
+from stream.running.chain import Chain, drive
 from stream.running.host import Host
-from stream.running.plan import make_plan, refuse_without_folder
-from stream.running.progress import LogProgress
+from stream.running.pump import AHEAD_BYTES, weight
 from stream.running.run import Run
-from stream.running.wiring import queue
+from stream.running.state import State
 from stream.settings import Settings
 from stream.storage.listing import patterns_of
 from stream.stored.codec import decode_state, encode_state
 from stream.stored.state import RunState
+from stream.threads import Handoff, Turns
 
 
 class _Producer:
@@ -32,25 +34,27 @@ class _Producer:
     def __init__(self, source: Any, settings: Settings) -> None:
         self._source = source
         self._settings = settings
-        self.host = Host(watch=LogProgress())
-        self.bins = queue()
-        self.run: Run | None = None
+        self.host = Host()
+        self.bins = Handoff[Bins](AHEAD_BYTES, weight)
+        self.state: State | None = None
         self.saved: RunState | None = None
-        self.host.stop.when_set(self.bins.close)
 
     def produce(self) -> None:
-        async def with_bins() -> AsyncGenerator[Bins, None]:
-            async with aclosing(stages.chain(run)) as chain:
-                async for bins in chain:
+        async def with_bins(chain: Chain) -> AsyncGenerator[Bins, None]:
+            async with aclosing(chain.bins(state)) as runs:
+                async for bins in runs:
                     if len(bins):
                         yield bins
 
+        async def hand_over(chain: Chain) -> None:
+            chain.on_stop(self.bins.close)
+            await self.bins.pump(with_bins(chain))
+
         try:
-            plan = make_plan(self._source, self._settings, saved=self.saved.ledger if self.saved else None)
-            buffers = self.saved.buffers if self.saved else None
-            self.run = run = Run(plan, self._settings, self.host, buffers, resumable=True, wants_sources=True)
-            del buffers  # Its sequences are freed as they leave the bins.
-            run.drive(lambda: self.bins.pump(with_bins()))
+            plan = make_plan(self._source, self._settings, earlier=Earlier(self.saved.ledger if self.saved else None))
+            run = Run(plan, self.host, resumable=True)
+            self.state = state = State(run, self.saved.buffers if self.saved else None, sources=True)
+            drive(run, hand_over)
         except BaseException as error:
             self.bins.finish(error)
 
@@ -68,19 +72,20 @@ class PackRun:
         self._producer = _Producer(source, settings)
         self._host = self._producer.host
         self._in_hand: deque[Bin] = deque()
+        self._turns = Turns()
         weakref.finalize(self, self._host.stop.set)
 
     @property
     def stats(self) -> Stats:
         """The counts so far. Until the run ends they are a little ahead of the bins handed out."""
-        if self._producer.run is not None:
-            return self._producer.run.stats
+        if self._producer.state is not None:
+            return self._producer.state.stats
         return self._producer.saved.ledger.stats if self._producer.saved else Stats()
 
     def state_dict(self) -> dict[str, Any]:
         """The position just after the last bin handed out, as plain JSON values. It is empty before any work."""
-        run = self._producer.run
-        state = run.state() if run is not None and run.packer.has_begun else self._producer.saved
+        live = self._producer.state
+        state = live.snapshot()[0] if live is not None and live.has_begun else self._producer.saved
         return {} if state is None else encode_state(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -100,10 +105,18 @@ class PackRun:
             self._host.start("run", self._producer.produce)
 
     def _hand_out(self) -> Bin:
-        assert self._producer.run
+        assert self._producer.state
         self._producer.saved = None  # The run has begun, so its own state serves from now on.
-        self._producer.run.delivered(1)
+        self._producer.state.delivered(1)
         return self._in_hand.popleft()
+
+    def _hold(self, runs: list[Bins] | None) -> None:
+        for bins in runs or ():
+            self._in_hand += bins
+
+    @property
+    def _has_bin(self) -> bool:
+        return bool(self._in_hand) and not self._host.stop.is_set
 
     def __aiter__(self) -> Self:
         return self
@@ -113,16 +126,18 @@ class PackRun:
             self._host.loop_token = current_token()
             self._start()
         # Nothing is awaited once bins have been taken, so a cancellation cannot lose one.
-        await self._producer.bins.share_loop()
-        if not self._in_hand or self._host.stop.is_set:
+        await self._turns.offer()
+        if not (self._in_hand or self._host.stop.is_set):
             try:
-                self._in_hand += await anext(self._producer.bins)
-            except Stopped:
-                raise StopAsyncIteration from None
-            finally:
-                if not self._in_hand and self._producer.bins.has_ended:
-                    await self._host.ended()
-        return self._hand_out()
+                with suppress(Stopped):
+                    self._hold(await self._producer.bins.receive())
+            except Exception:
+                await self._host.ended()
+                raise
+        if self._has_bin:
+            return self._hand_out()
+        await self._host.ended()
+        raise StopAsyncIteration
 
     async def aclose(self) -> None:
         """Stop, and wait until the run's threads have ended and its files are closed."""
@@ -139,15 +154,17 @@ class PackRun:
 
     def __next__(self) -> Bin:
         self._start()
-        if not self._in_hand or self._host.stop.is_set:
+        if not (self._in_hand or self._host.stop.is_set):
             try:
-                self._in_hand += next(self._producer.bins)
-            except Stopped:
-                raise StopIteration from None
-            finally:
-                if not self._in_hand and self._producer.bins.has_ended:
-                    self._host.join()
-        return self._hand_out()
+                with suppress(Stopped):
+                    self._hold(self._producer.bins.take())
+            except Exception:
+                self._host.join()
+                raise
+        if self._has_bin:
+            return self._hand_out()
+        self._host.join()
+        raise StopIteration
 
     def close(self) -> None:
         """The synchronous `aclose`."""

@@ -1,27 +1,33 @@
 """Whole runs into a file or a folder. Each blocks until it is done, and raises Stopped if its host stops it."""
 
+import inspect
 import logging
 import os
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, aclosing
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import anyio.from_thread
 
 from stream.errors import SettingsError, worded
 from stream.formats import FORMATS, layout_for
 from stream.model.stats import Stats
-from stream.packing.binning import OpenBins
+from stream.planning.plan import make_plan, refuse_without_folder
+from stream.planning.source import Earlier
 from stream.running import stages
+from stream.running.chain import Chain, drive
 from stream.running.host import Host
-from stream.running.plan import make_plan, refuse_without_folder
+from stream.running.pump import AHEAD_BYTES
 from stream.running.run import Run
+from stream.running.state import State
 from stream.settings import PathLike, Settings
 from stream.storage.listing import is_queue
 from stream.storage.paths import is_regular_or_new
-from stream.stored.state import Buffers
-from stream.writing.claim import ClaimedFolder, claim_folder, folder_settings
-from stream.writing.file import output_paths, with_format
+from stream.writing.claim import claim_folder, folder_settings
+from stream.writing.file import open_output, output_paths, with_format
+from stream.writing.folder import FolderOutput
 
 log = logging.getLogger("stream")
 
@@ -39,9 +45,10 @@ def run_to_file(source: Any, settings: Settings, output: PathLike | None, host: 
     paths = output_paths(output, settings)
     if settings.rejects is not None and Path(settings.rejects).resolve() in map(Path.resolve, paths):
         raise SettingsError("--rejects names the output itself")
-    run = Run(make_plan(source, settings, (*paths, *host.protected_paths)), settings, host)
-    _exhaust(run, lambda: stages.write(stages.chain(run), output, run))
-    return run.stats
+    run = Run(make_plan(source, settings, (*paths, *host.protected_paths)), host)
+    state = State(run)
+    _write(run, state, partial(open_output, output, settings, lambda: host.stop.is_set))
+    return state.stats
 
 
 def run_to_folder(source: Any, settings: Settings, out_dir: PathLike, host: Host) -> Stats:
@@ -53,44 +60,39 @@ def run_to_folder(source: Any, settings: Settings, out_dir: PathLike, host: Host
         log.warning("%s", worded(advice))
     reports = [os.fspath(path) for path in (settings.rejects, *host.protected_paths) if path is not None]
     with claim_folder(out_dir, settings, reports, lambda: host.stop.is_set) as folder:
-        dated = replace(settings, template_date=settings.template_date or host.date)
-        saved = folder.saved()
-        plan = make_plan(
-            source, dated, (folder.location, *host.protected_paths), saved, folder.siblings, folder.offered
-        )
-        run = Run(plan, settings, host, _buffers(folder, settings), resumable=True, lookahead=_FOLDER_LOOKAHEAD_BYTES)
-        _exhaust(run, lambda: stages.write_parts(stages.chain(run), folder, run))
+        earlier = Earlier(saved := folder.saved(), folder.siblings, folder.offered)
+        plan = make_plan(source, settings, (folder.location, *host.protected_paths), earlier, host.date)
+        run = Run(plan, host, resumable=True)
+        state = State(run, folder.buffers(settings.rejects))
+        output = FolderOutput(folder, plan.settings, plan.schedule, state, partial(_acknowledge, host))
+        _write(run, state, lambda: output, _FOLDER_LOOKAHEAD_BYTES)
     if saved is not None and plan.schedule.is_finished:  # The run read only the inputs that might have changed.
         log.info("%s is already finished%s", folder.location, ", and no input is new" * settings.append)
         return saved.stats
+    stats = state.stats
     if saved is not None and saved.complete:
-        read, packed = (
-            run.stats.records_read - saved.stats.records_read,
-            run.stats.records_packed - saved.stats.records_packed,
-        )
-        log.info(
-            "this append read %s records and packed %s; the counts are the whole folder's", f"{read:,}", f"{packed:,}"
-        )
-    return run.stats
+        read, packed = stats.records_read - saved.stats.records_read, stats.records_packed - saved.stats.records_packed
+        log.info("%s", f"this append read {read:,} records and packed {packed:,}; the counts are the whole folder's")
+    return stats
 
 
-def _buffers(folder: ClaimedFolder, settings: Settings) -> Buffers | None:
-    """An append starts with no open bin, and adds to its list of rejects, which may be an earlier run's."""
-    last = folder.committer.last
-    if last is None or not last.manifest.complete:
-        return folder.committer.load_buffers()
-    rejects, before, known = settings.rejects, last.manifest.settings["rejects"], last.manifest.rejects_bytes
-    size = os.path.getsize(rejects) if rejects and os.path.isfile(rejects) else 0
-    # What lies past the known length comes from an append that died before its first commit.
-    if rejects and before and known is not None and os.path.realpath(rejects) == os.path.realpath(before):
-        size = min(size, known)
-    return Buffers(OpenBins(0, 0, []), None, [], size)
-
-
-def _exhaust(run: Run, last_stage: Callable[[], AsyncGenerator[Any, None]]) -> None:
-    async def consume() -> None:
-        async with aclosing(last_stage()) as written:
+def _write(
+    run: Run, state: State, output: Callable[[], AbstractContextManager[stages.Output]], lookahead: int = AHEAD_BYTES
+) -> None:
+    async def consume(chain: Chain) -> None:
+        async with aclosing(stages.write(chain.bins(state, lookahead), output, run.host)) as written:
             async for _ in written:
                 pass
 
-    run.drive(consume)
+    drive(run, consume)
+
+
+def _acknowledge(host: Host, cursor: Any) -> None:
+    async def awaited(result: Awaitable[object]) -> None:
+        await result
+
+    if host.on_commit is not None and inspect.isawaitable(result := host.on_commit(cursor)):
+        if host.loop_token is None:
+            getattr(result, "close", lambda: None)()
+            raise SettingsError("an async on_commit needs `await pack_to_folder`")
+        anyio.from_thread.run(awaited, result, token=host.loop_token)

@@ -15,7 +15,6 @@ from stream.parsing.normalizer import Normalizer
 from stream.parsing.parser import Parser, opening_of
 from stream.parsing.plain_texts import ModelFacts
 from stream.parsing.preparing import first_opening, prepared
-from stream.running.user_stages import transformed
 from stream.settings import Settings, Shape
 from stream.tokenizer.template_files import find_templates
 
@@ -23,8 +22,6 @@ if TYPE_CHECKING:
     from stream.tokenizer.tokenizer import Tokenizer
 
 Step = Callable[[Batch[Any]], Iterable[Batch[Any]]]
-
-STEP_NAMES: tuple[str, ...] = ("prepare", "parse", "normalize", "tokenize", "fit")
 
 
 @dataclass(frozen=True)
@@ -114,7 +111,16 @@ def _model_facts(load: Callable[[], "Tokenizer | None"], settings: Settings) -> 
 
 def _parsed(parser: Parser, settings: Settings, batch: Batch[Any]) -> Iterator[Batch[Any]]:
     for parsed in parser(batch):
-        yield transformed(parsed, settings.transform)
+        yield _transformed(parsed, settings.transform)
+
+
+def _transformed(batch: Batch[Any], transform: Any) -> Batch[Any]:
+    if transform is None or not batch.records:
+        return batch
+    count, changed = len(batch.records) + len(batch.rejects), transform(batch)
+    if not isinstance(changed, Batch) or len(changed.records) + len(changed.rejects) != count:
+        raise SettingsError("transform must return its batch, changed only through .filter() and .map()")
+    return changed.changed(progress=batch.progress)
 
 
 def _by_source(steps: list[tuple[str, Step]], batch: Batch[Any]) -> Iterator[Batch[Any]]:

@@ -1,26 +1,21 @@
-"""Holds a user's own stage to the rules on which accounting and resuming rest."""
+"""A user's own stage: the rules on which accounting and resuming rest, and the loop on which it runs."""
 
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import aclosing
 from typing import Any
 
+import anyio
+from anyio.abc import TaskGroup
+
 from stream.errors import SettingsError
 from stream.model.batches import Batch
+from stream.running.pump import AHEAD_BYTES, Stream, weight
 from stream.settings import UserStage
-from stream.threads import closing_async
+from stream.threads import TICK, Handoff, closing_async, pump_on_loop
 
 
-def transformed(batch: Batch[Any], transform: Any) -> Batch[Any]:
-    if transform is None or not batch.records:
-        return batch
-    count, changed = len(batch.records) + len(batch.rejects), transform(batch)
-    if not isinstance(changed, Batch) or len(changed.records) + len(changed.rejects) != count:
-        raise SettingsError("transform must return its batch, changed only through .filter() and .map()")
-    return changed.changed(progress=batch.progress)
-
-
-def checked(stage: UserStage, after: str) -> UserStage:
+def checked(stage: UserStage, after: str) -> Callable[[Any], AsyncGenerator[Any, None]]:
     """`stage`, but it fails if it loses, repeats or reorders anything. It may hold back as many items as it likes."""
     advice = (
         "changed only through .filter() and .map()"
@@ -29,7 +24,7 @@ def checked(stage: UserStage, after: str) -> UserStage:
     )
     broken = f"a stage after {after!r} must yield each item that it gets, even an empty one, in order and {advice}"
 
-    async def run(items: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    async def run(items: AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
         owed: deque[tuple[Any, ...]] = deque()
         has_ended = False
 
@@ -40,7 +35,7 @@ def checked(stage: UserStage, after: str) -> UserStage:
                 yield item
             has_ended = True
 
-        async with aclosing(given()) as ours:
+        async with closing_async(items), aclosing(given()) as ours:
             results: Any = stage(ours)
             if not isinstance(results, AsyncIterable):
                 getattr(results, "close", lambda: None)()
@@ -54,6 +49,24 @@ def checked(stage: UserStage, after: str) -> UserStage:
             raise SettingsError(broken)
 
     return run
+
+
+async def on_loop(
+    loop_token: Any, stage: Callable[[Any], AsyncIterable[Any]], items: Stream[Any], group: TaskGroup
+) -> AsyncGenerator[Any, None]:
+    """What `stage` makes of `items`, in a task on another loop. A task of `group` draws them for it."""
+    inbox, outbox = Handoff[Any](AHEAD_BYTES, weight), Handoff[Any](AHEAD_BYTES, weight)
+    group.start_soon(inbox.pump, items)
+    job = pump_on_loop(loop_token, lambda: stage(inbox), outbox)
+    try:
+        async for result in outbox:
+            yield result
+    finally:
+        outbox.close()
+        inbox.close()
+        # The user's loop may be blocked in waiting for this very run to end.
+        with anyio.move_on_after(10 * TICK, shield=True):
+            await job.joined()
 
 
 def _identity(item: Any) -> tuple[Any, ...]:

@@ -52,7 +52,7 @@ def read_buffers(path: Path) -> Buffers:
     shuffle = None if head.generator is None else ShuffleState([], head.generator)
     held = None if head.held_out is None else OpenBins(head.held_out[0], head.held_out[1], [])
     buffers = Buffers(
-        OpenBins(head.added, head.emitted, []), shuffle, [], head.rejects_bytes, held, head.ready_held_out
+        OpenBins(head.added, head.emitted, []), shuffle, [], held, head.ready_held_out, rejects_bytes=head.rejects_bytes
     )
     for entry in entries:
         if isinstance(entry, OpenBin):

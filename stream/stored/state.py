@@ -10,8 +10,7 @@ from stream.errors import DataError, options_named_by
 from stream.model.layout import RowLayout
 from stream.model.positions import InputPosition
 from stream.model.stats import Stats
-from stream.packing.binning import Group, OpenBins
-from stream.packing.shuffle import ShuffleState
+from stream.packing.packer import PackerState
 from stream.reading.shards import Division
 from stream.settings import DEFAULT_OPEN_BINS, DEFAULTS, Settings, flag
 
@@ -54,16 +53,10 @@ class Ledger(msgspec.Struct, kw_only=True):
     mix: list[dict[str, Any]] = []
 
 
-class Buffers(msgspec.Struct):
+class Buffers(PackerState, kw_only=True):
     """The sequences that have been read and not yet handed over, and the length of the list of rejects."""
 
-    open: OpenBins
-    shuffle: ShuffleState | None
-    ready: list[Group]
     rejects_bytes: int
-    # The open bins of the validation split, and the places in `ready` of its complete ones.
-    held_out: OpenBins | None = None
-    ready_held_out: list[int] = []
 
 
 class RunState(msgspec.Struct, kw_only=True):

@@ -1,4 +1,4 @@
-"""Format version 2 as it lies on disk. Released files must always decode with these, so they never change."""
+"""Format version 2 as it lies on disk. Released files must always decode with these, so a key may only be added."""
 
 from typing import Any
 
@@ -66,6 +66,8 @@ class Layout(version_1.Layout):
 
 class Sequence(version_1.Sequence, gc=False):
     kept: str | None = None
+    # Written from version 3 on.
+    tied: bool = False
 
 
 class OpenBins(version_1.OpenBins):

@@ -5,20 +5,21 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 
 import msgspec
 
 from stream.errors import ResumeError, SettingsError, io_errors
 from stream.formats import layout_for, require_library
+from stream.packing.binning import OpenBins
 from stream.settings import DEFAULTS, PathLike, Settings
 from stream.storage.paths import PRIVATE_FOLDER
 from stream.storage.store import Store, open_store
 from stream.stored.codec import decode_manifest
 from stream.stored.journal import read_history
 from stream.stored.manifest import MANIFEST_NAME, PART_STARTS, Manifest, Names
-from stream.stored.state import as_begun, changes_since, default_part_bins, with_remedies
+from stream.stored.state import Buffers, as_begun, changes_since, default_part_bins, with_remedies
 from stream.writing.commit import Committer
 from stream.writing.sightings import Sightings
 
@@ -60,6 +61,18 @@ class ClaimedFolder:
         with io_errors(self.location, "read it"):
             return msgspec.structs.replace(manifest, inputs=self.sightings.added_to(manifest.inputs))
 
+    def buffers(self, rejects: PathLike | None) -> Buffers | None:
+        """An append starts with no open bin, and adds to its list of `rejects`, which may be an earlier run's."""
+        last = self.committer.last
+        if last is None or not last.manifest.complete:
+            return self.committer.load_buffers()
+        before, known = last.manifest.settings["rejects"], last.manifest.rejects_bytes
+        size = os.path.getsize(rejects) if rejects and os.path.isfile(rejects) else 0
+        # What lies past the known length comes from an append that died before its first commit.
+        if rejects and before and known is not None and os.path.realpath(rejects) == os.path.realpath(before):
+            size = min(size, known)
+        return Buffers(OpenBins(0, 0, []), rejects_bytes=size)
+
 
 @contextmanager
 def claim_folder(
@@ -73,12 +86,14 @@ def claim_folder(
             _refuse_foreign(store, location, names, reports)
             scratch = stack.enter_context(store.claim(names.private))
             committer = Committer(store, location, names)
-            offered = _offered(store, location, names, settings, committer)
+            # Other shards' manifests are read only as far as they are needed, and once.
+            for_offers, others = tee(_manifests(store, location, names))
+            offered = _offered(for_offers, names, settings, committer)
             if committer.last is not None and _starts_afresh(committer.last.manifest, settings):
                 committer.last = None
             last = committer.last.manifest if committer.last else None
             wanted = 1 if last is None else names.shards * bool(last.appends or settings.append)
-            siblings = list(islice(_siblings(store, location, names), wanted))
+            siblings = list(islice((each for each in others if not each.is_false_start), wanted))
         if last is not None and last.complete and settings.follow and not settings.append:
             raise ResumeError(f"{location}: this folder is finished, so --follow adds to it only with --append")
         yield ClaimedFolder(
@@ -92,12 +107,11 @@ def _starts_afresh(last: Manifest, settings: Settings) -> bool:
     return last.is_false_start and not is_repair
 
 
-def _offered(store: Store, location: str, names: Names, settings: Settings, committer: Committer) -> list[str]:
+def _offered(others: Iterator[Manifest], names: Names, settings: Settings, committer: Committer) -> list[str]:
     """All shards are looked at only for a command that differs from this shard's last, or from the first shard's."""
     own = [committer.last.manifest] if committer.last else []
     if names.shards == 1:
         return [name for each in own if not each.is_false_start for name in each.offered]
-    others = _manifests(store, location, names)
     known = own or list(islice(others, 1))
     now = settings.pinned()
     if any(
@@ -106,10 +120,6 @@ def _offered(store: Store, location: str, names: Names, settings: Settings, comm
     ):
         known += others
     return sorted({name for each in known for name in each.offered})
-
-
-def _siblings(store: Store, location: str, names: Names) -> Iterator[Manifest]:
-    return (each for each in _manifests(store, location, names) if not each.is_false_start)
 
 
 def _manifests(store: Store, location: str, names: Names) -> Iterator[Manifest]:

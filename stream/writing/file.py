@@ -6,6 +6,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -130,6 +131,6 @@ def _scratch_beside(target: Path) -> Path:
 
 
 def open_output(
-    output: PathLike | None, settings: Settings, stopping: Callable[[], bool] = lambda: False
-) -> FileOutput | StdoutOutput:
-    return StdoutOutput(stopping) if output is None else FileOutput(output, settings, stopping)
+    output: PathLike | None, settings: Settings, stopping: Callable[[], bool]
+) -> AbstractContextManager[FileOutput | StdoutOutput]:
+    return nullcontext(StdoutOutput(stopping)) if output is None else closing(FileOutput(output, settings, stopping))

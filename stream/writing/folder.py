@@ -1,16 +1,20 @@
 """Writes a run into a folder, part by part, from wherever the last one stopped."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import msgspec
 
-from stream.errors import DataError, ResumeError, StreamError, io_errors
+from stream.errors import DataError, ResumeError, Stopped, StreamError, io_errors
 from stream.formats import layout_for
 from stream.model.positions import InputPosition
+from stream.reading.queues import cursor_of
+from stream.reading.schedule import Schedule
 from stream.settings import Settings
+from stream.storage.inputs import QUEUE
 from stream.stored.manifest import PART_PREFIXES, Checkpoint, Manifest, Part
 from stream.stored.state import PART_TOKENS, Ledger, RunState, remedies_offered_by
 from stream.writing.claim import ClaimedFolder
@@ -23,65 +27,81 @@ log = logging.getLogger("stream")
 
 
 class Resumable(Protocol):
-    """What a folder needs of the run that fills it."""
+    """What a folder needs of the state of the run that fills it."""
 
-    def ledger(self) -> Ledger:
-        """What the run is, without its inputs."""
+    def ledger(self) -> Ledger: ...
 
-    def moved(self) -> dict[int, InputPosition]:
-        """The positions that have not been committed, by their index."""
+    def snapshot(self) -> tuple[RunState, list[int]]: ...
 
-    def take_start(self) -> tuple[RunState, list[int]]:
-        """The same as `take_changes`, but from before the first record, and with all inputs."""
+    def moved(self) -> dict[int, InputPosition]: ...
 
-    def take_changes(self) -> tuple[RunState, list[int]]:
-        """All that has been read and not yet delivered. Of the inputs it has those that moved, whose indices follow."""
+    def committed(self, positions: Iterable[tuple[int, InputPosition]]) -> None: ...
 
-    def delivered(self, bins: int) -> None:
-        """The next `bins` bins are now the writer's to keep."""
+    def delivered(self, bins: int) -> None: ...
 
 
-class PartWriter:
+class FolderOutput:
     """Open bins are never flushed for a checkpoint, and a part is cut only by its size, so kills change no byte.
 
     A part of the validation split ends wherever one of the training split does, so one commit covers both.
+    Make it before the run has taken a record. `acknowledge` is given each cursor of a queue that is committed.
     """
 
-    def __init__(self, folder: ClaimedFolder, settings: Settings, run: Resumable, *, is_finished: bool) -> None:
-        """A folder that `is_finished` is only tidied."""
+    def __init__(
+        self,
+        folder: ClaimedFolder,
+        settings: Settings,
+        schedule: Schedule,
+        run: Resumable,
+        acknowledge: Callable[[Any], None],
+    ) -> None:
         assert settings.format
         self._folder = folder
+        self._committer = folder.committer
         self._part_bins = settings.part_bins
         self._run = run
-        self._is_finished = is_finished
-        self._is_followed = False
-        self._committer = folder.committer
+        # A folder that is finished is only tidied.
+        self._is_finished = schedule.is_finished
+        self._is_followed = schedule.growing and not schedule.is_finished
         self._staged: list[Part] = []
         self._open = {split: OpenPart(folder, settings.format, split) for split in PART_PREFIXES}
         self._layout = layout_for(settings)
+        # The first commit holds no record, so that an input which then fails can still be withdrawn.
+        last = self._committer.last
+        self._start = run.snapshot() if last is None or (last.manifest.complete and not self._is_finished) else None
+        self._has_begun = False
+        # A change to the folder was cut off at an unknown point, so no checkpoint may follow.
+        self._is_torn = False
+        self._acknowledge = acknowledge
+        self._queue = next((index for index, each in schedule.unread.items() if each.name == QUEUE), None)
+        self._acknowledged: str | None = None
 
-    @property
-    def committed(self) -> list[InputPosition]:
-        return self._committer.last.manifest.inputs if self._committer.last else []
+    def __enter__(self) -> Self:
+        return self
 
-    def begin(self) -> None:
-        """Call it once the tokenizer has loaded and been checked. Only then may the folder change."""
+    def _begin(self) -> None:
+        """The first bins show that the tokenizer has loaded and been checked. Only then may the folder change."""
         folder, last, ledger = self._folder, self._committer.last, self._run.ledger()
         if last is None and folder.siblings and (differences := folder.siblings[0].differences(ledger)):
             raise ResumeError(f"{folder.location}: this shard does not match the others in the folder: {differences}")
-        self._layout, self._is_followed = ledger.layout, ledger.followed and not self._is_finished
         with self._writing():
             self._committer.tidy(folder.scratch)
-            if last is None or (last.manifest.complete and not self._is_finished):
-                self._commit(is_first=True)
-            elif not last.manifest.complete:
+            if self._start is not None:
+                (start, indices), self._start = self._start, None
+                start.ledger.tokenizer = ledger.tokenizer
+                self._checkpoint(snapshot=(start, indices))
+            elif last and not last.manifest.complete:
                 records, parts = last.manifest.stats.records_read, len(last.manifest.parts)
                 log.info("resuming after %s records and %d parts", f"{records:,}", parts)
                 for part in last.unfinished:
                     self._open[part.split].write_again(part, last.manifest.layout)
+        self._run.committed(enumerate(self._committed))
+        self._has_begun = True
 
     def write(self, bins: "Bins") -> None:
         assert bins.layout
+        if not self._has_begun:
+            self._begin()
         self._layout, left = bins.layout, bins
         with self._writing():
             while len(left):
@@ -93,38 +113,71 @@ class PartWriter:
                     self._stage_parts()
                     # The next part must be empty at a commit, so its first bins go into the checkpoint.
                     if self._room(left) is None and not (bins.flushed and len(left)):
-                        self._commit()
+                        self._checkpoint()
             if bins.flushed:
                 self._stage_parts()
             if self._staged or (bins.flushed and not self._is_finished and self._run.moved()):
-                self._commit()
+                self._checkpoint()
             self._committer.refresh()
             if self._is_followed:
                 self._folder.sightings.note(self._run.moved)
 
-    def finish(self) -> None:
+    def commit(self) -> None:
         with self._writing():
-            self._stage_parts()
-            self._commit(complete=True)
+            if not self._is_finished:
+                self._stage_parts()
+                self._checkpoint(complete=True)
 
-    def suspend(self) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        """A stop checkpoints. So does a failure in a feed, whose files may be deleted before they can be read again."""
+        try:
+            if not self._has_begun or self._is_finished:
+                return
+            if isinstance(error, Stopped):
+                self._suspend()
+            elif isinstance(error, Exception) and self._is_followed:
+                with suppress(Exception):  # The first error is the one to report.
+                    self._suspend()
+            if isinstance(error, DataError):
+                self._record_failed_input(error)
+        finally:
+            for part in self._open.values():
+                part.close()
+
+    def _suspend(self) -> None:
         """Checkpoint in the middle of a part, whose bins so far go into a private file."""
+        if self._is_torn:
+            self._acknowledge_commit()
+            return
         with self._writing():
             unfinished = [part.stage_unfinished(self._layout) for part in self._open.values() if part.counts.bins]
-            self._commit(unfinished, is_last=True)
+            self._checkpoint(unfinished, is_last=True)
 
-    def record_failed_input(self, error: DataError) -> None:
+    def _record_failed_input(self, error: DataError) -> None:
         """Note in the last checkpoint which input was at fault, so that it may be repaired or an option be added."""
         with suppress(OSError, StreamError):  # The first error is the one to report.
-            if error.file and any(each.name == error.file for each in (*self.committed, *self._run.moved().values())):
+            if error.file and any(each.name == error.file for each in (*self._committed, *self._run.moved().values())):
                 self._committer.record_failure(error.file, remedies_offered_by(error))
 
-    def close(self) -> None:
-        for part in self._open.values():
-            part.close()
+    @property
+    def _committed(self) -> list[InputPosition]:
+        return self._committer.last.manifest.inputs if self._committer.last else []
 
-    def _writing(self) -> AbstractContextManager[None]:
-        return io_errors(self._folder.location, "write to it")
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        self._is_torn = True
+        with io_errors(self._folder.location, "write to it"):
+            yield
+        self._acknowledge_commit()
+        self._is_torn = False
+
+    def _acknowledge_commit(self) -> None:
+        """The first may be of an earlier run, which died before it could say so."""
+        if self._queue is not None and self._queue < len(self._committed):
+            position = self._committed[self._queue]
+            if position.cursor != self._acknowledged:
+                self._acknowledged = position.cursor
+                self._acknowledge(cursor_of(position))
 
     def _room(self, bins: "Bins") -> int | None:
         """How many of `bins` complete the part, or None if they are too few. Whole records count by their tokens."""
@@ -138,10 +191,15 @@ class PartWriter:
     def _stage_parts(self) -> None:
         self._staged += [part.stage(self._layout) for part in self._open.values() if part.counts.bins]
 
-    def _commit(
-        self, unfinished: Sequence[Part] = (), *, is_first: bool = False, complete: bool = False, is_last: bool = False
+    def _checkpoint(
+        self,
+        unfinished: Sequence[Part] = (),
+        *,
+        snapshot: tuple[RunState, list[int]] | None = None,
+        complete: bool = False,
+        is_last: bool = False,
     ) -> None:
-        state, moved = self._run.take_start() if is_first else self._run.take_changes()
+        state, moved = snapshot or self._run.snapshot()
         parts, self._staged = self._staged, []
         manifest = Manifest(**msgspec.structs.asdict(state.ledger), complete=complete, parts=parts)
         buffers = None
@@ -153,3 +211,4 @@ class PartWriter:
         self._committer.commit(
             Checkpoint(manifest, buffers, list(unfinished), moved=moved), is_last=is_last or complete
         )
+        self._run.committed(zip(moved, state.ledger.inputs, strict=True))

@@ -35,17 +35,17 @@ class RejectsFile:
                 self._size += self._file.write(msgspec.json.Encoder().encode_lines(rejects))
                 self._file.flush()
 
-    def snapshot(self) -> int:
+    def state(self) -> dict[str, int]:
         """The file's length, all of which is on disk."""
         if self._file is not None and not self._file.closed and self._is_regular:
             with io_errors(self._path, "write it"):
                 os.fsync(self._file)
-        return self._size
+        return {"rejects_bytes": self._size}
 
     def close(self) -> None:
         if self._file is not None:
             with io_errors(self._path, "write it"), self._file:
-                self.snapshot()  # The last checkpoint may be taken after this.
+                self.state()  # The last checkpoint may be taken after this.
 
     def _claim(self, file: IO[bytes]) -> None:
         if not self._is_regular:

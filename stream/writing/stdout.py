@@ -52,6 +52,3 @@ class StdoutOutput:
 
     def commit(self) -> None:
         pass
-
-    def close(self) -> None:
-        pass

@@ -15,7 +15,7 @@ from public_kit import TEMPLATE, assistant, user
 from support import jsonl, rows, run, sequences, texts_of
 
 import stream
-from stream.running.peeking import frame_source
+from stream.planning.first_record import frame_source
 
 TEXTS = ["plain", 'a, "b"; c\td', "two\nlines", " é 日本 ", "=1+1", "007"]
 BYTES = {"tokenizer": "bytes", "pack_size": 256, "strategy": "sequential"}

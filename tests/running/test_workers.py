@@ -23,8 +23,8 @@ from support import jsonl, needs, own_threads, rows, run, sequences, started, wa
 
 import stream
 from stream.errors import Stopped
-from stream.running.packer import Packer
-from stream.running.workers import sizing, spreading
+from stream.running.state import State
+from stream.running.workers import sizing, stage
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BYTES = {"tokenizer": "bytes", "pack_size": 64}
@@ -299,8 +299,8 @@ def test_a_signal_to_all_its_processes_checkpoints(number):
 
 @pytest.fixture
 def big_machine(monkeypatch):
-    monkeypatch.setattr(spreading, "usable_cores", lambda: 4)
-    monkeypatch.setattr(spreading, "free_memory", lambda: 1 << 40)
+    monkeypatch.setattr(stage, "usable_cores", lambda: 4)
+    monkeypatch.setattr(stage, "free_memory", lambda: 1 << 40)
     monkeypatch.setattr(sizing.Pace, "has_long_to_go", lambda *_: True)
 
 
@@ -344,7 +344,7 @@ def test_workers_that_start_late_use_the_template_that_the_run_began_with(monkey
 
     (template := Path("t.jinja")).write_text(TEMPLATE)
     monkeypatch.setattr(sizing.Pace, "has_long_to_go", edited_first)
-    monkeypatch.setattr(spreading, "usable_cores", lambda: 3)
+    monkeypatch.setattr(stage, "usable_cores", lambda: 3)
     packed = stream.pack(until_workers_have_packed(), chat_template=template, workers="auto", **BYTES)
     assert len(set(map(tuple, sequences(packed)))) == 1
 
@@ -362,9 +362,9 @@ def test_auto_chooses_by_the_shape_of_records_that_come_late(monkeypatch):
         paired.append(record)
         return {"prompt": "q", "completion": record["text"]}
 
-    fed, asked, paired, feed = [], [], [], Packer.feed
-    monkeypatch.setattr(Packer, "feed", lambda packer, batch: [feed(packer, batch), fed.append(batch)][0])
-    monkeypatch.setattr(spreading, "affordable", lambda *_, is_text: asked.append(is_text) or 0)
+    fed, asked, paired, feed = [], [], [], State.feed
+    monkeypatch.setattr(State, "feed", lambda packer, batch: [feed(packer, batch), fed.append(batch)][0])
+    monkeypatch.setattr(stage, "affordable", lambda *_, is_text: asked.append(is_text) or 0)
     list(stream.pack(late(), prepare=slowly_paired, workers="auto", **BYTES))
     assert asked == [False]
 

@@ -31,10 +31,10 @@ from support import imported, needs
 import stream
 from stream import Settings, Stats
 from stream.errors import Stopped
-from stream.running.cluster import _combined
 from stream.running.host import Host
 from stream.running.outputs import run_to_folder
 from stream.running.progress import Progress
+from stream.running.ray.cluster import _combined
 
 needs("ray")  # Importing it would replace this process's exception hook.
 psutil = imported("psutil")
@@ -42,7 +42,7 @@ psutil = imported("psutil")
 TEXTS = texts(6000)
 CLUSTER = """
 import sys
-from stream.running.cluster import _connected
+from stream.running.ray.cluster import _connected
 
 with _connected("local") as (ray, _):
     print(ray.get_runtime_context().gcs_address, flush=True)

@@ -9,8 +9,8 @@ from scale_kit import FLAGS, OPTIONS, command, lines, read
 
 import stream
 from stream import Settings
-from stream.running.cluster import run_on_ray
 from stream.running.host import Host
+from stream.running.ray.cluster import run_on_ray
 
 
 @pytest.fixture

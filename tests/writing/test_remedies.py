@@ -12,7 +12,7 @@ from support import rows, run, wait_until
 import stream
 from stream import Recipe, RecipeSource
 from stream.reading import frames
-from stream.running.packer import Packer
+from stream.running.state import State
 
 OPTIONS = {"tokenizer": "bytes", "engine": "tokenizers", "pack_size": 16, "open_bins": 2, "template_date": "2026-01-01"}
 FOLDER = OPTIONS | {"part_bins": 2}
@@ -61,13 +61,13 @@ def remedy(request):
 @pytest.fixture
 def writer_keeps_up(monkeypatch):
     """A mix that has failed commits no more, and these inputs are so small that it may fail before the first part."""
-    feed = Packer.feed
+    feed = State.feed
 
     def patient_feed(self, batch):
         wait_until(lambda: self.account.stats.bins <= FOLDER["part_bins"] or any(Path("out").glob("part-*")))
         return feed(self, batch)
 
-    monkeypatch.setattr(Packer, "feed", patient_feed)
+    monkeypatch.setattr(State, "feed", patient_feed)
 
 
 def to_folder(source, folder="out", **options):

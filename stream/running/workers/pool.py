@@ -3,14 +3,13 @@
 import logging
 import multiprocessing.resource_tracker
 import os
-import queue
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Future, wait
+from concurrent.futures import BrokenExecutor, Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import loky
@@ -19,16 +18,14 @@ import loky.backend.resource_tracker
 from stream.errors import DataError, SettingsError, Stopped, speaks_of_flags
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
-from stream.running.identity import Identity
+from stream.running.tokenizer import Identity
 from stream.running.workers import worker
 from stream.running.workers.slots import Slot
 from stream.running.workers.worker import Assignment, Outcome
-from stream.threads import TICK
+from stream.threads import Signal
 
 log = logging.getLogger("stream")
 
-# One task for a worker to work on, and one for it to go on with.
-_SLOTS_EACH = 2
 _THREAD_VARIABLES = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
 
 
@@ -39,6 +36,7 @@ class Task:
     slot: int
     positions: list[BatchPosition | None]
     done: "Future[None]"
+    ended: Signal
 
 
 class Pool:
@@ -50,18 +48,18 @@ class Pool:
         self._slots: list[Slot] = []
         # The end of a pipe that is never written to, and that workers watch for this process's death.
         self._lifeline: int | None = None
-        self._free = queue.SimpleQueue[int]()
+        self._free = deque[int]()
         self._warned: set[str] = set()
         # Closing must not take a slot from under its user.
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         self._is_closed = False
 
-    def start(self, assignment: Assignment, count: int, threads: int) -> Task:
-        """Gives a task of one empty batch, which is done once a worker is ready."""
+    def start(self, assignment: Assignment, count: int, threads: int, most_tasks: int) -> Task:
+        """No more than `most_tasks` may be under way. It sends the first, an empty one that shows a worker is ready."""
         if multiprocessing.current_process().daemon:
             raise SettingsError("a daemon process, such as a DataLoader's worker, cannot start any; set --workers to 0")
         with self._open(self._sending), _os_errors():
-            self._slots.extend(Slot() for _ in range(count * _SLOTS_EACH + 1))
+            self._slots.extend(Slot() for _ in range(most_tasks + 1))
             *slots, shared = self._slots
             try:
                 shared.put(assignment)
@@ -69,8 +67,7 @@ class Pool:
                 raise
             except Exception as error:
                 raise SettingsError(f"a function of yours cannot be sent to --workers: {error}") from error
-            for number in range(len(slots)):
-                self._free.put(number)
+            self._free += range(most_tasks)
             self._trials = assignment.trials()
             unused, self._lifeline = os.pipe()
             os.close(unused)
@@ -91,35 +88,28 @@ class Pool:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def send(self, batches: list[Batch[Any]]) -> Task:
-        """Waits for a free slot, which bounds what is under way."""
         sent = [batch.changed(progress=batch.progress and _STAND_IN) for batch in batches]
         expected = list(map(self._trials.expectation, sent))
-        while not self._is_closed:
-            try:
-                number = self._free.get(timeout=TICK)
-            except queue.Empty:
-                continue
-            with self._open(self._sending), _os_errors():
-                self._slots[number].put(list(zip(sent, expected, strict=True)))
-                return Task(number, [batch.progress for batch in batches], self._executor.submit(worker.work, number))
-        raise Stopped
+        with self._open(self._sending), _os_errors():
+            self._slots[number := self._free.popleft()].put(list(zip(sent, expected, strict=True)))
+            done = self._executor.submit(worker.work, number)
+        task = Task(number, [batch.progress for batch in batches], done, Signal())
+        done.add_done_callback(lambda _, ended=task.ended: ended.set())
+        return task
 
-    def receive(self, task: Task) -> Iterator[Batch[Any]]:
-        while not (self._is_closed or wait([task.done], TICK).done):
-            pass
+    def receive(self, task: Task) -> tuple[list[Batch[Any]], BaseException | None]:
+        """The results of a task that has ended, and the error that came after them."""
         with self._open(self._receiving), _os_errors():
             task.done.result()
             outcome: Outcome = self._slots[task.slot].get()
-        self._free.put(task.slot)
+        self._free.append(task.slot)
         for warning in (each for each in outcome.warnings if each not in self._warned):
             self._warned.add(warning)
             log.warning("%s", warning)
         if outcome.results:
             self._accept(outcome.identity)
-        for position, results in zip(task.positions, outcome.results, strict=False):
-            yield from map(partial(_placed, position), results)
-        if outcome.error is not None:
-            raise outcome.error
+        placed = zip(task.positions, outcome.results, strict=False)
+        return [_placed(position, result) for position, results in placed for result in results], outcome.error
 
     def close(self) -> None:
         """Workers hold nothing that is needed, so they are killed."""

@@ -1,11 +1,13 @@
-"""Warns of options that were given and have no effect on a run."""
+"""Warns where a run does not do what its options lead the user to expect."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from stream.errors import worded
+from stream.errors import printable, worded
 from stream.model.batches import Batch
+from stream.model.stats import Stats
+from stream.planning.plan import Plan
 from stream.recipes import RecipeSource
 from stream.settings import DEFAULTS, Settings, flag
 from stream.storage.inputs import ITERABLE, plain_suffix
@@ -31,8 +33,33 @@ _NEEDS = {
 _TRAIN_ON_NEEDS = {"assistant": set(), "last": {"chat"}, "all": {"completion", "chat"}, "chosen": {"preference"}}
 
 
-class IdleOptions:
-    """Watches the batches of a run from its start. `settings` are as the user gave them, and `mix` any recipe's."""
+class Warnings:
+    """Watches the batches on their way into bins. Only a run that sees them all can tell that an option is unused."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._settings = plan.settings
+        self._unused = None if plan.saved else _UnusedOptions(plan.given, plan.recipe.mix if plan.recipe else ())
+        if self._unused:
+            self._unused.see_inputs(each.name for each in plan.schedule.listed)
+
+    def watch(self, batch: Batch[Any]) -> None:
+        if self._unused:
+            self._unused.watch(batch)
+
+    def finish(self, stats: Stats) -> None:
+        if self._unused:
+            self._unused.finish()
+        if stats.tokens_short:
+            ran_out = f"source {stats.used_up!r} ran out; raise its epochs or lower its weight"
+            cause = ran_out if stats.used_up else "the input ended"
+            log.warning("%s", printable(worded(f"{stats.tokens_short:,} tokens short of --max-tokens, since {cause}")))
+        is_split = self._settings.validation and self._settings.share[1] == 1
+        if is_split and stats.records_packed and not stats.records_held_out:
+            log.warning("%s", worded("no record was held out, so there is no validation split; raise --validation"))
+
+
+class _UnusedOptions:
+    """`settings` are as the user gave them, and `mix` any recipe's."""
 
     def __init__(self, settings: Settings, mix: Sequence[RecipeSource] = (), place: str = "") -> None:
         self._settings = settings
@@ -41,7 +68,7 @@ class IdleOptions:
         self._may_change_kind = bool(settings.transform or settings.after or mix)
         self._place = place
         base = Settings(tokenizer=settings.tokenizer, pack_size=settings.pack_size, after=settings.after)
-        self._sources = [IdleOptions(each.settings(base), place=f"source {each.name!r}: ") for each in mix]
+        self._sources = [_UnusedOptions(each.settings(base), place=f"source {each.name!r}: ") for each in mix]
 
     def see_inputs(self, names: Iterable[str]) -> None:
         has_text = any(name in (STDIN, ITERABLE) or plain_suffix(name) == ".txt" for name in names)

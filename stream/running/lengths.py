@@ -9,10 +9,11 @@ from typing import Any
 from stream.formats import room_for
 from stream.model.batches import Batch
 from stream.model.encoded import Room
+from stream.model.stats import Stats
+from stream.planning.plan import make_plan
 from stream.recipes import Recipe
-from stream.running import stages
+from stream.running.chain import Chain, drive
 from stream.running.host import Host
-from stream.running.plan import make_plan
 from stream.running.run import Run
 from stream.settings import Settings, Topic, option
 
@@ -86,21 +87,21 @@ def measure(source: Any, settings: Settings, host: Host, sample: int) -> dict[st
 
 
 def _measured(source: Any, settings: Settings, host: Host, sample: int) -> Lengths:
-    run, lengths = Run(make_plan(source, settings, host.protected_paths), settings, host), Lengths()
-    room = room_for(settings)
+    run, lengths = Run(make_plan(source, settings, host.protected_paths), host), Lengths()
+    room, stats = room_for(settings), Stats()
 
-    async def consume() -> None:
-        async with aclosing(stages.sequences(run)) as batches:
+    async def consume(chain: Chain) -> None:
+        async with aclosing(chain.sequences()) as batches:
             async for batch in batches:
-                lines, wanted = list(dict.fromkeys(batch.lines)), sample - run.stats.records_read
+                lines, wanted = list(dict.fromkeys(batch.lines)), sample - stats.records_read
                 if sample and len(lines) > wanted:
                     batch, lines, lengths.is_sample = batch.before(lines[wanted]), lines[:wanted], True
-                run.stats.records_read += len(lines)
-                run.stats.tokens_in += int(batch.columns.lengths.sum())
+                stats.records_read += len(lines)
+                stats.tokens_in += int(batch.columns.lengths.sum())
                 lengths.add(batch, room)
-                run.report()
+                run.report(stats)
                 if lengths.is_sample:
                     return
 
-    run.drive(consume)
+    drive(run, consume)
     return lengths

@@ -23,7 +23,7 @@ from stream.packing.accounting import nothing_packed
 from stream.running.host import Host, tune_process
 from stream.running.outputs import run_to_folder
 from stream.running.progress import Progress
-from stream.running.reaper import reaping
+from stream.running.ray.reaper import reaping
 from stream.settings import PathLike, Settings
 from stream.storage.listing import list_inputs
 from stream.storage.paths import PRIVATE_FOLDER, is_regular_or_new, is_url

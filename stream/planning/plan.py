@@ -1,0 +1,150 @@
+"""The plan of a run: its settings with nothing left open, and its sources. Plain inputs are a recipe of one source."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from stream.errors import ResumeError, SettingsError, io_errors
+from stream.planning.inheritance import Inheritance
+from stream.planning.source import Earlier, SourcePlan, plan_source
+from stream.reading.schedule import Schedule
+from stream.reading.shards import combined
+from stream.recipes import PlainInput, Recipe, RecipeSource
+from stream.settings import PathLike, Settings, flag
+from stream.storage.inputs import Input
+from stream.storage.listing import is_queue, list_inputs
+from stream.storage.paths import refuse_overwriting
+from stream.stored.manifest import is_complete
+from stream.stored.state import Ledger, as_begun, changes_since, mix_changes, with_implied
+
+
+@dataclass(frozen=True)
+class Plan:
+    # As the user gave them, and with the date and all else that was left open filled in.
+    given: Settings
+    settings: Settings
+    recipe: Recipe | None
+    sources: list[SourcePlan]
+    # The inputs of all sources, one source after another.
+    schedule: Schedule
+    inheritance: Inheritance
+    # Where the run before this one ended.
+    saved: Ledger | None
+    # The files and folders that the run writes, which must not be inputs too.
+    protected_paths: tuple[PathLike, ...]
+    # The fields of the ledger that say which run this is.
+    recorded: dict[str, Any]
+
+    @property
+    def shares(self) -> list[float]:
+        """Each source's part of the tokens, or without weights of the bytes."""
+        sizes = [each.source.weight or each.source.epochs * (each.record_bytes or 1) for each in self.sources]
+        total = sum(sizes)
+        return [size / total for size in sizes]
+
+    @property
+    def masked(self) -> bool | None:
+        """If any source of a recipe has masks, all rows do. None leaves it to the first record."""
+        return (self.inheritance.masked or any(each.has_masks for each in self.sources)) if self.recipe else None
+
+    def under(self, given: Settings) -> "Plan":
+        """The same inputs for a stage that was given its own settings."""
+        given = self.recipe.settings({}, given) if self.recipe else given
+        settings = as_begun(given, self.recorded["settings"])
+        sources = [replace(each, settings=each.source.settings(settings)) for each in self.sources]
+        sources = [replace(each, shape=each.settings.given_shape) for each in sources]
+        return replace(self, given=given, settings=settings, sources=sources)
+
+    def list_inputs(self) -> list[Input]:
+        """The files of a feed as they are now."""
+        listed = list_inputs(self.sources[0].source.inputs, self.settings.exclude, follow=True)
+        return [each for each in listed if each.same_as is None]
+
+    def refuse_protected(self, each: Input) -> None:
+        refuse_overwriting([each.name], self.protected_paths)
+
+
+def make_plan(
+    source: Any,
+    given: Settings,
+    protected_paths: tuple[PathLike, ...] = (),
+    earlier: Earlier | None = None,
+    date: str | None = None,
+) -> Plan:
+    """The plan to go on from what `earlier` runs left. `date` is for chat templates, where nothing else gives one."""
+    earlier = earlier or Earlier()
+    recipe, saved = source if isinstance(source, Recipe) else None, earlier.saved
+    _refuse_contradictions(source, given)
+    settings = _as_before(replace(given, template_date=given.template_date or date), earlier)
+    pinned, implied = settings.pinned(), earlier.ledger.implied if earlier.ledger else {}
+    settings = with_implied(settings, implied.get("", {}))
+    mix = [_pinned(each, settings) for each in recipe.mix] if recipe else []
+    if saved and (changes := mix_changes(saved, mix)):
+        raise ResumeError(f"the recipe changed: {'; '.join(changes)}; go on with the old one, or start anew")
+    protected_paths += () if settings.rejects is None else (settings.rejects,)
+    sources = [
+        plan_source(each, with_implied(each.settings(settings), implied.get(each.name, {})), earlier, protected_paths)
+        for each in (recipe.mix if recipe else [PlainInput(source)])
+    ]
+    schedule = _joined([each.schedule for each in sources], saved) if recipe else sources[0].schedule
+    inheritance = Inheritance.of([(each.schedule.listed, each.settings) for each in sources], saved)
+    recorded: dict[str, Any] = {"settings": pinned, "implied": implied, "mix": mix, "offered": list(earlier.offered)}
+    recorded |= {"plan": schedule.division, "followed": schedule.growing, "appends": schedule.appends}
+    return Plan(given, settings, recipe, sources, schedule, inheritance, saved, protected_paths, recorded)
+
+
+def refuse_without_folder(settings: Settings) -> None:
+    for name in ("append", "validation"):
+        if getattr(settings, name):
+            raise SettingsError(f"{flag(name)} needs a folder: --out-dir")
+
+
+def _refuse_contradictions(source: Any, settings: Settings) -> None:
+    if settings.share[1] > 1 and "read" in (settings.after or {}) and settings.given_shape is None:
+        raise SettingsError("with a stage after 'read', each shard could find another shape; name it with --shape")
+    if settings.share[1] > 1 and is_queue(source):
+        raise SettingsError("--shard cannot divide a queue; give each consumer its own partitions and its own folder")
+    if isinstance(source, Recipe) and (settings.follow or settings.append):
+        raise SettingsError("a recipe's sources must be whole, so it takes neither --follow nor --append")
+    if isinstance(source, Recipe) and settings.by_file:
+        raise SettingsError("a recipe is counted by source, so it takes no --by-file")
+
+
+def _as_before(settings: Settings, earlier: Earlier) -> Settings:
+    """With what earlier runs decided for themselves. A change to anything else is refused."""
+    settings, saved = as_begun(settings, earlier.ledger.settings if earlier.ledger else None), earlier.saved
+    if saved is None:
+        return settings
+    if saved.tokenizer and saved.tokenizer.engine and settings.engine == "auto" and not is_complete(saved):
+        engine: Any = saved.tokenizer.engine.split()[0]  # What `auto` chooses may have changed since.
+        settings = replace(settings, engine=engine)
+    if changes := changes_since(saved, settings, is_complete=is_complete(saved)):
+        raise ResumeError(f"the settings changed: {'; '.join(changes)}; go on with the old ones, or start anew")
+    return settings
+
+
+def _pinned(source: RecipeSource, settings: Settings) -> dict[str, Any]:
+    """What a resumed run must repeat of a source: the options in which it differs from the run."""
+    base = settings.pinned()
+    own = {name: value for name, value in source.settings(settings).pinned().items() if value != base[name]}
+    if template := source.options.get("chat_template"):
+        with io_errors(template, "read it"):
+            own["chat_template"] = hashlib.sha256(Path(template).expanduser().read_bytes()).hexdigest()
+    elif "chat_template" in source.options:
+        own["chat_template"] = None
+    return {"name": source.name, "weight": source.weight, "epochs": source.epochs} | own
+
+
+def _joined(schedules: Sequence[Schedule], saved: Ledger | None) -> Schedule:
+    division = combined([each.division for each in schedules])
+    if saved and saved.plan.listing != division.listing:
+        raise ResumeError("the input changed: its files differ")
+    listed = [each for schedule in schedules for each in schedule.listed]
+    if len(pipes := [each.name for each in listed if each.is_stream and each.items is None]) > len(set(pipes)):
+        raise SettingsError("two sources cannot read the same pipe")
+    starts = [start for schedule in schedules for start in schedule.starts]
+    return Schedule(
+        listed, starts, {}, saved.plan if saved else division, is_finished=bool(saved and is_complete(saved))
+    )

@@ -1,0 +1,156 @@
+"""What makes plain async generators overlap: a thread for each one's work, and a task that draws from it ahead.
+
+    stage --(task)--> memory stream --> next stage --(task)--> memory stream --> ...
+
+The tasks belong to the run's one task group, so no generator yields inside a cancel scope, and `break` is safe.
+"""
+
+import math
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, aclosing, suppress
+from functools import partial
+from queue import SimpleQueue
+from types import TracebackType
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+from stream.errors import Stopped
+from stream.model.batches import Batch
+from stream.running.host import Host
+from stream.threads import Call, Handoff, Job
+
+Item = TypeVar("Item")
+Given = TypeVar("Given", covariant=True)
+
+# Items are handed over until so many bytes are waiting: one whole batch, or many small ones.
+AHEAD_BYTES = 1 << 20
+
+
+class Stream(Protocol[Given]):
+    """What a stage takes and gives: an async generator, or one that is drawn from ahead."""
+
+    def __aiter__(self) -> AsyncIterator[Given]: ...
+
+    async def aclose(self) -> None: ...
+
+
+def weight(item: Any) -> int:
+    """About the bytes that a Batch or Bins holds. Anything else is small."""
+    if isinstance(item, Batch):
+        return 4096 + max(item.weight, 64 * len(item.lines))
+    return 4096 + (item.input_ids.nbytes if hasattr(item, "input_ids") else 0)
+
+
+class Ahead(Generic[Item]):
+    """The items of a stage, drawn by a task of `group` while fewer than `capacity` bytes of them are waiting.
+
+    A failure comes after the items that came before it. After `close` comes Stopped, since a stream that was cut short
+    must never look complete.
+    """
+
+    def __init__(self, group: TaskGroup, items: Stream[Item], capacity: int) -> None:
+        self._send, self._receive = anyio.create_memory_object_stream[Item](math.inf)
+        self._room = capacity
+        self._taken = anyio.Event()
+        self._error: BaseException | None = None
+        self._scope = anyio.CancelScope()
+        group.start_soon(self._pump, items)
+
+    async def _pump(self, items: Stream[Item]) -> None:
+        with self._scope, self._send:
+            try:
+                async with aclosing(items):
+                    async for item in items:
+                        self._send.send_nowait(item)
+                        self._room -= weight(item)
+                        while self._room <= 0:
+                            self._taken = anyio.Event()
+                            await self._taken.wait()
+            except BaseException as error:  # It reaches the consumer as itself, and not within a group.
+                self._error = error
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Item:
+        with suppress(anyio.EndOfStream, anyio.ClosedResourceError):
+            try:
+                return self._took(self._receive.receive_nowait())
+            except anyio.WouldBlock:
+                return self._took(await self._receive.receive())
+        if self._scope.cancel_called:
+            raise Stopped
+        raise StopAsyncIteration if self._error is None else self._error
+
+    def beside(self, first: Item) -> list[Item]:
+        """The item that was just taken, and any that are waiting behind it, up to the weight of one whole batch."""
+        items, room = [first], self._room - weight(first)
+        with suppress(anyio.WouldBlock, anyio.EndOfStream, anyio.ClosedResourceError):
+            while self._room - room < AHEAD_BYTES:
+                items.append(self._took(self._receive.receive_nowait()))
+        return items
+
+    def _took(self, item: Item) -> Item:
+        self._room += weight(item)
+        self._taken.set()
+        return item
+
+    def close(self) -> None:
+        """Cancels the task, which closes the stage."""
+        self._scope.cancel()
+        self._send.close()
+        self._receive.close()
+
+    async def aclose(self) -> None:
+        self.close()
+
+
+def with_waiting(first: Item, items: Stream[Item]) -> list[Item]:
+    """Going to a thread and back costs more than a small file does, so small items that are waiting go together."""
+    return items.beside(first) if isinstance(items, Ahead) else [first]
+
+
+class StageThread:
+    """Does one stage's work, in order. A cancelled stage does not wait for it: the host does.
+
+    anyio's pool would move the work from thread to thread, while users' functions and engines keep things for each.
+    """
+
+    def __init__(self, name: str, host: Host) -> None:
+        self._calls = SimpleQueue[Call[Any] | None]()
+        self._entered = ExitStack()
+        self._drawn: Handoff[Any] | None = None
+        host.jobs.append(Job(name, self._serve, stop=None))
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            call.run()
+            del call
+
+    async def call(self, work: Callable[..., Item], *arguments: Any) -> Item:
+        self._calls.put(call := Call(partial(work, *arguments)))
+        await call.ended.awaited()
+        return call.result()
+
+    async def enter(self, make: Callable[[], AbstractContextManager[Item]]) -> Item:
+        """It is left in this thread too, when the stage ends."""
+        return await self.call(lambda: self._entered.enter_context(make()))
+
+    def draw(self, items: Iterable[Item]) -> AsyncIterator[Item]:
+        """The items of a synchronous generator, as they come. If the stage ends first, that generator is closed."""
+        self._drawn = handoff = Handoff[Item](AHEAD_BYTES, weight)
+        self._calls.put(Call(partial(handoff.fill, items), handoff.close))
+        return handoff
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._drawn:
+            self._drawn.close()
+        self._calls.put(leaving := Call(partial(self._entered.__exit__, kind, error, trace)))
+        self._calls.put(None)
+        await leaving.ended.awaited()
+        leaving.result()

@@ -1,0 +1,1 @@
+"""A folder's shards as tasks on a Ray cluster."""

@@ -1,0 +1,167 @@
+"""All the state of a run. Every batch passes it on its way into bins, so this is where the run's place is taken.
+
+The state is in parts. Each is made from its own fields of an earlier run's ledger or buffers, and its `state()` gives
+those fields back. A snapshot is all of them, between two batches.
+"""
+
+import copy
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from stream.formats import layout_for
+from stream.model.batches import Batch
+from stream.model.positions import InputPosition
+from stream.model.records import ID_BYTES, Sequence
+from stream.model.stats import SourceStats, Stats
+from stream.packing.accounting import Account
+from stream.packing.mixing import Mixer, Share
+from stream.packing.packer import Packer
+from stream.running.run import Run
+from stream.stored.state import Buffers, Ledger, RunState
+from stream.writing.rejects import RejectsFile
+
+if TYPE_CHECKING:
+    from stream.model.bins import Bins
+
+
+class Positions:
+    """Where each input stands, by its index. Those that a folder has committed are left out."""
+
+    def __init__(self, starts: list[InputPosition]) -> None:
+        self.moved = dict(enumerate(starts))
+
+    def state(self) -> dict[str, Any]:
+        return {"inputs": [self.moved[index] for index in sorted(self.moved)]}
+
+
+class State:
+    """The pack stage feeds it, and any thread may take a snapshot. `buffers` are those of the plan's earlier run.
+
+    The counts go into `stats`, if those are given. Bins have their `sources` on request.
+    """
+
+    def __init__(
+        self, run: Run, buffers: Buffers | None = None, stats: Stats | None = None, *, sources: bool = False
+    ) -> None:
+        plan, settings, saved = run.plan, run.settings, run.plan.saved
+        if is_finished := plan.schedule.is_finished:
+            # The input is read again only to see that it is the same, and the list of rejects must stay as it is.
+            settings, saved, buffers = replace(settings, rejects=None, max_tokens=None, validation=None), None, None
+        self._run = run
+        self._masked = None if is_finished else plan.masked
+        self._wants_sources = sources or settings.sources or "pack" in (settings.after or {})
+        self._lock = threading.Lock()
+        self._failure: BaseException | None = None
+        self.stats = stats or (copy.deepcopy(saved.stats) if saved else Stats())
+        # A batch has come, so the tokenizer has loaded and is the one that any saved state was made with.
+        self.has_begun = False
+
+        shares = self._shares() if plan.recipe and not is_finished else []
+        self._mixer = Mixer.if_needed(settings, self.stats, shares, run.reader.demand.used)
+        self._account = Account(settings, self.stats, [share.name for share in shares])
+        self._rejects = RejectsFile(settings.rejects, buffers.rejects_bytes if buffers else 0)
+        self._positions = Positions(plan.schedule.starts)
+        layout = saved.layout if saved else layout_for(settings)
+        self._packer = Packer(settings, layout, buffers, self._account.count_bins, keeps_bins=run.resumable)
+        self._parts = (self._account, self._rejects, self._positions, self._packer)
+
+    def _shares(self) -> list[Share]:
+        plan, counts = self._run.plan, self.stats.by_source
+        return [
+            Share(
+                each.source.name,
+                counts.setdefault(each.source.name, SourceStats(bytes_total=each.record_bytes)),
+                each.source.weight and share,
+                each.source.epochs,
+            )
+            for each, share in zip(plan.sources, plan.shares, strict=True)
+        ]
+
+    def feed(self, batch: Batch[Sequence]) -> Iterator["Bins"]:
+        """The bins that `batch` completes."""
+        with self._lock:
+            try:
+                self._take(batch)
+                if flushed := self._packer.is_overdue:
+                    self._packer.flush()
+            except BaseException as error:  # Half a batch may have been taken, and no snapshot must show that.
+                self._failure = error
+                raise
+            self.has_begun = True
+        return self._packer.gathered(sources=self._wants_sources, flushed=flushed)
+
+    def _take(self, batch: Batch[Sequence]) -> None:
+        if self._mixer is None:
+            if batch.origin and batch.origin.failure:
+                raise batch.origin.failure
+            lengths = batch.columns.lengths
+            self._count(batch, int(lengths.sum()))
+            self._rejects.append(sorted(batch.rejects, key=lambda reject: reject.line))
+            self._packer.add(batch.records, lengths.tolist())
+            return
+        mixed = self._mixer.feed(batch)
+        for taken in mixed.batches:
+            self._count(taken, sum([len(each.ids) for each in taken.records]) // ID_BYTES)
+        self._rejects.append(mixed.rejects)
+        for source in mixed.ended:
+            self._account.require_some_packed(source)
+        for held_out, sequences in mixed.runs:
+            self._packer.add(sequences, held_out=held_out)
+
+    def _count(self, batch: Batch[Sequence], tokens: int) -> None:
+        self._account.refuse_rendered(batch)
+        if batch.lines and not self.stats.records_packed:
+            self._packer.settle_layout(batch, self._masked)
+        self._account.count_batch(batch, tokens)
+        if self._run.resumable and batch.progress is not None:
+            self._positions.moved[batch.progress.index] = batch.progress.after
+            if batch.progress.after.line:  # Records that are dropped, or another shard's, await a commit too.
+                self._packer.start_clock()
+
+    def finish(self) -> Iterator["Bins"]:
+        """The bins that are still open."""
+        self._account.require_some_packed()
+        with self._lock:
+            self._packer.flush()
+            self._account.settle()
+            if self._mixer:
+                self._mixer.finish()
+        return self._packer.gathered(sources=self._wants_sources)
+
+    def close(self) -> None:
+        with self._lock:
+            self._rejects.close()
+
+    def snapshot(self) -> tuple[RunState, list[int]]:
+        """All that has been read and not yet delivered, and the indices of its inputs. Later batches leave it alone."""
+        with self._lock:
+            if self._failure is not None:
+                raise self._failure
+            fields: dict[str, Any] = {name: value for part in self._parts for name, value in part.state().items()}
+            indices = sorted(self._positions.moved)
+        buffers = Buffers(**{name: fields.pop(name) for name in Buffers.__struct_fields__})
+        return RunState(ledger=self._ledger(**fields), buffers=buffers), indices
+
+    def ledger(self) -> Ledger:
+        """What the run is, without its inputs."""
+        with self._lock:
+            return self._ledger(**self._account.state(), layout=self._packer.layout, inputs=[])
+
+    def _ledger(self, **fields: Any) -> Ledger:
+        return Ledger(**self._run.plan.recorded, tokenizer=self._run.tokenizer.facts, **fields)
+
+    def moved(self) -> dict[int, InputPosition]:
+        with self._lock:
+            return dict(self._positions.moved)
+
+    def committed(self, positions: Iterable[tuple[int, InputPosition]]) -> None:
+        """These need be in no later snapshot, unless they move again."""
+        with self._lock:
+            for index, position in positions:
+                if self._positions.moved.get(index) == position:
+                    del self._positions.moved[index]
+
+    def delivered(self, bins: int) -> None:
+        self._packer.delivered(bins)

@@ -1,0 +1,92 @@
+"""The tokenizer of a run, and the check that its workers, its packed inputs and its earlier runs all had the same."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from stream.errors import DataError, ResumeError
+from stream.planning.plan import Plan
+from stream.running.host import Host
+from stream.settings import Settings
+from stream.stored.manifest import is_complete
+from stream.stored.state import TokenizerFacts, tokenizer_change
+from stream.threads import Job
+from stream.tokenizer.loading import begin_loading, load_tokenizer
+from stream.tokenizer.model_files import ModelFiles, find_model_files
+from stream.tokenizer.template_files import read_templates, template_fingerprint
+
+if TYPE_CHECKING:
+    from stream.tokenizer.tokenizer import Tokenizer
+
+
+class Identity(NamedTuple):
+    """What tells one loaded tokenizer from another."""
+
+    facts: TokenizerFacts
+    vocab_size: int
+
+
+def identity_of(tokenizer: "Tokenizer | None", settings: Settings) -> Identity | None:
+    if tokenizer is None:
+        return None
+    engine = f"{tokenizer.engine.name} {tokenizer.engine.version()}"
+    name = tokenizer.files.name.encode(errors="backslashreplace").decode()
+    facts = TokenizerFacts(name, tokenizer.fingerprint(), template_fingerprint(tokenizer, settings), engine)
+    return Identity(facts, tokenizer.vocabulary.size)
+
+
+class RunTokenizer:
+    """Its `facts` are worked out only for a run that is `recorded`, or that has packed inputs to hold against them."""
+
+    def __init__(self, plan: Plan, host: Host, *, is_recorded: bool) -> None:
+        self._plan = plan
+        self._host = host
+        self._needs_facts = is_recorded or bool(plan.inheritance.claims)
+        self._loading: Job[Tokenizer | None] | None = None
+        self._identity: Identity | None = None
+        self.facts: TokenizerFacts | None = None
+
+    def begin_loading(self) -> "Job[Tokenizer | None]":
+        if self._loading is None:
+            loading = self._host.tokenizer or begin_loading(self._plan.settings)
+            self._loading = Job("load", lambda: self._checked(loading.result()))
+            self._host.jobs += loading, self._loading
+        return self._loading
+
+    def get(self) -> "Tokenizer | None":
+        """Blocks while it loads."""
+        return self.begin_loading().result()
+
+    def _checked(self, tokenizer: "Tokenizer | None") -> "Tokenizer | None":
+        settings = self._plan.settings
+        if tokenizer and not tokenizer.serves(settings):
+            tokenizer = load_tokenizer(settings)  # The host began before the plan had filled them in.
+        if self._needs_facts:
+            self.accept(identity_of(tokenizer, settings))
+        return tokenizer
+
+    def for_workers(self) -> tuple[ModelFiles | None, Any]:
+        """Its files with every source's template, so that no worker has to find them, and the name of the engine."""
+        settings = self._plan.settings
+        if settings.tokenizer is None:
+            return None, settings.engine
+        tokenizer = self.get() if self._loading else None
+        files = tokenizer.files if tokenizer else find_model_files(settings.tokenizer)
+        for each in (settings, *(source.settings for source in self._plan.sources)):
+            read_templates(files, each)
+        if tokenizer is None:
+            return files, settings.engine
+        self.accept(identity_of(tokenizer, settings))
+        return files, tokenizer.engine.name
+
+    def accept(self, identity: Identity | None) -> None:
+        """Raise unless the tokenizer that this process or a worker has loaded is the one that the run needs."""
+        if self._identity is not None:
+            if identity and (change := tokenizer_change(self._identity.facts, identity.facts, engine=True)):
+                raise DataError(f"while workers were starting, {change}")
+            return
+        saved, inheritance = self._plan.saved, self._plan.inheritance
+        if identity:
+            inheritance.require_tokenizer(*identity)
+        facts = identity.facts if identity else inheritance.tokenizer(saved)
+        if saved and (change := tokenizer_change(saved.tokenizer, facts, engine=not is_complete(saved))):
+            raise ResumeError(change)
+        self._identity, self.facts = identity, facts
