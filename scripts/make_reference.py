@@ -26,8 +26,9 @@ API_TOPICS = {
 INTERNAL = {
     *("Settings", "Options", "SourceOptions", "Recipe.settings", "RecipeSource.settings", "BinReader.portion"),
     *("Batch.holding", "Batch.changed", "Batch.settle", "Batch.before", "Batch.since", "SourceStats.end_epochs"),
-    *(f"Columns.{name}" for name in ("end_to_end", "of", "coming_from", "take", "trained")),
-    "RowLayout.run_bins",
+    *(f"Batch.{name}" for name in ("notes", "weight", "vocabulary", "progress", "met", "ends", "masked", "origin")),
+    *("Batch.held_out", "Batch.sources", "Bins.layout", "Bins.flushed", "Bins.inputs", "Sequence.tied"),
+    *(f"Columns.{name}" for name in ("end_to_end", "of", "coming_from", "take", "trained", "values", "tied")),
     *("Stats.total", "Stats.update_shares", "Stats.update_fill", "Source.kept_json"),
     *(f"TrainerMixin.{name}" for name in ("save_model", "get_resumed_dataloader", "compute_loss", "evaluation_loop")),
 }
@@ -103,7 +104,7 @@ def _entry(module: str, name: str) -> Iterator[str]:
     node = _definition(module, name)
     yield f"### `{module}.{name}`"
     body = node.body if isinstance(node, ast.ClassDef) else []
-    body = [each for each in body if name not in INTERNAL and f"{name}.{getattr(each, 'name', '')}" not in INTERNAL]
+    body = [each for each in body if name not in INTERNAL and f"{name}.{_name_of(each)}" not in INTERNAL]
     declared = [_signature(each, name) for each in body if getattr(each, "name", "") == "__init__"]
     fields = [each for each in body if isinstance(each, ast.AnnAssign) and not each.target.id.startswith("_")]
     declared += [f"{each.target.id}: {_plain(each.annotation)}" for each in fields]
@@ -112,6 +113,10 @@ def _entry(module: str, name: str) -> Iterator[str]:
     yield ast.get_docstring(node)
     members = [each for each in body if not getattr(each, "name", "_").startswith("_")]
     yield "\n".join(_member(each) for each in members)
+
+
+def _name_of(node: ast.stmt) -> str:
+    return node.target.id if isinstance(node, ast.AnnAssign) else getattr(node, "name", "")
 
 
 def _member(node: ast.FunctionDef) -> str:

@@ -11,11 +11,9 @@ if TYPE_CHECKING:
     from stream.dataset.indexed import BinDataset
     from stream.dataset.reader import BinReader
     from stream.dataset.sampler import BinSampler
-    from stream.model.batches import Batch, Origin, Reject, Vocabulary
+    from stream.model.batches import Batch, Reject
     from stream.model.bins import Bin, Bins
     from stream.model.columns import Columns
-    from stream.model.layout import RowLayout
-    from stream.model.positions import BatchPosition, InputPosition
     from stream.model.records import Chat, Completion, Sequence, Tokens
     from stream.model.sources import Source
     from stream.model.stats import SourceStats, Stats
@@ -32,11 +30,9 @@ _HOMES = {
     "stream.dataset.indexed": ("BinDataset",),
     "stream.dataset.reader": ("BinReader",),
     "stream.dataset.sampler": ("BinSampler",),
-    "stream.model.batches": ("Batch", "Origin", "Reject", "Vocabulary"),
+    "stream.model.batches": ("Batch", "Reject"),
     "stream.model.bins": ("Bin", "Bins"),
     "stream.model.columns": ("Columns",),
-    "stream.model.layout": ("RowLayout",),
-    "stream.model.positions": ("BatchPosition", "InputPosition"),
     "stream.model.records": ("Chat", "Completion", "Sequence", "Tokens"),
     "stream.model.sources": ("Source",),
     "stream.model.stats": ("SourceStats", "Stats"),
@@ -51,7 +47,6 @@ _HOMES = {
 
 __all__ = [
     "Batch",
-    "BatchPosition",
     "Bin",
     "BinDataset",
     "BinManager",
@@ -62,15 +57,12 @@ __all__ = [
     "Columns",
     "Completion",
     "DataError",
-    "InputPosition",
     "Options",
-    "Origin",
     "PackRun",
     "Recipe",
     "RecipeSource",
     "Reject",
     "ResumeError",
-    "RowLayout",
     "Sequence",
     "Settings",
     "SettingsError",
@@ -80,7 +72,6 @@ __all__ = [
     "Stats",
     "StreamError",
     "Tokens",
-    "Vocabulary",
     "load_recipe",
     "nemo",
     "pack",

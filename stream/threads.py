@@ -5,6 +5,7 @@ stages hand over through memory streams instead: see `running/pump.py`.
 """
 
 import atexit
+import math
 import os
 import sys
 import threading
@@ -67,10 +68,12 @@ class Signal:
         self.is_set = False
 
     def wait(self, seconds: float | None = None) -> None:
-        woken = SimpleQueue[None]()
-        with self._waking(partial(woken.put, None)), suppress(Empty):
-            if not self.is_set:
-                woken.get(timeout=seconds)
+        """It looks up now and then, since a Ctrl-C that comes just as a thread goes to sleep does not wake it."""
+        woken, deadline = SimpleQueue[None](), time.monotonic() + (math.inf if seconds is None else seconds)
+        with self._waking(partial(woken.put, None)):
+            while not self.is_set and (left := deadline - time.monotonic()) > 0:
+                with suppress(Empty):
+                    woken.get(timeout=min(left, 4 * TICK))
 
     async def awaited(self) -> None:
         """anyio's own `from_thread` would make the setting thread wait for this loop, which may be busy for long."""
@@ -245,7 +248,7 @@ class Handoff(Generic[Item]):
         """The items that are waiting, once there are any or `seconds` have passed. None at the end."""
         while (items := self._taken()) == []:
             self._news.wait(seconds)
-            if seconds is not None and not self._news.is_set:
+            if not self._news.is_set:
                 break
         return items
 

@@ -4,8 +4,8 @@ import signal
 import pytest
 from folder_kit import write_inputs
 from hypothesis import HealthCheck, settings
+from inside_kit import read_in_batches_of
 
-from stream.reading import frames
 from stream.tokenizer.model_files import find_model_files
 
 settings.register_profile(
@@ -59,5 +59,5 @@ def saved(tmp_path):
 def folder_inputs(tmp_path, monkeypatch):
     """A working directory that holds the folder `in`, which is read four records at a time."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(frames, "_MOST_RECORDS", 4)
+    read_in_batches_of(4, monkeypatch)
     write_inputs()

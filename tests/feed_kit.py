@@ -2,16 +2,14 @@
 
 import itertools
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from inside_kit import FolderRun, Stopped
 from support import jsonl, sequences, wait_until
 
 import stream
-from stream.errors import Stopped
-from stream.running.host import Host
-from stream.running.outputs import run_to_folder
-from stream.writing.folder import FolderOutput
 
 OPTIONS = {"pack_size": 8, "open_bins": 2, "part_bins": 50}
 
@@ -44,19 +42,16 @@ def finish(source="feed", **options):
 class Follower:
     def __init__(self, **options):
         self.records_read = self.batches = 0
-        self._host = Host(watch=self._watch)
-        settings = stream.Settings(**OPTIONS | {"follow": True} | options)
-        self._job = self._host.start("run", lambda: run_to_folder("feed", settings, "out", self._host))
+        self._run = FolderRun("feed", "out", self._watch, **OPTIONS | {"follow": True} | options)
 
-    def _watch(self, progress):
-        self.records_read, self.batches = progress.stats.records_read, self.batches + 1
+    def _watch(self, stats):
+        self.records_read, self.batches = stats.records_read, self.batches + 1
 
     def until(self, condition):
         """Raises what the run does, if it ends first."""
-        wait_until(lambda: self._job.error or condition())
-        if self._job.error:
-            self._host.join()
-            raise self._job.error
+        wait_until(lambda: self._run.error or condition())
+        if self._run.error:
+            self._run.result()
 
     def reaches(self, records):
         self.until(lambda: self.records_read >= records)
@@ -68,19 +63,17 @@ class Follower:
         return self.records_read
 
     def stop(self):
-        self._host.stop.set()
-        self._host.join()
-        if not isinstance(self._job.error, Stopped):
-            raise self._job.error
+        self._run.stop()
+        with suppress(Stopped):
+            self._run.result()
 
     def kill(self):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(FolderOutput, "_suspend", lambda self: None)
-            self.stop()
+            self._run.kill(patch)
+        self.stop()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._host.stop.set()
-        self._host.join()
+        self._run.stop()

@@ -7,14 +7,12 @@ from pathlib import Path
 
 import pytest
 import zstandard
+from inside_kit import FolderRun, Stopped
 from support import jsonl
 
 import stream
-from stream.errors import Stopped
-from stream.running.host import Host
-from stream.running.outputs import run_to_folder
-from stream.stored.manifest import Names
 
+FORMATS = ["jsonl", "parquet", "bridge", "nemo", "megatron"]
 OPTIONS = {
     "tokenizer": "bytes",
     "pack_size": 16,
@@ -41,16 +39,10 @@ def pack(out="out", source="in", stop_after=None, **options):
     """Stops after the batch that brings `stop_after` more records. Counting batches would count the idle ones too."""
     if stop_after is None:
         return stream.pack_to_folder_sync(source, out, **OPTIONS | options)
-    settings = stream.Settings(**OPTIONS | options)
-    manifest = Path(out, Names(*settings.share).manifest)
+    shard, shards = stream.Settings(**OPTIONS | options).shard or (0, 1)
+    manifest = Path(out, f"manifest-{shard:05}-of-{shards:05}.json" if shards > 1 else "manifest.json")
     before = json.loads(manifest.read_text())["stats"]["records_read"] if manifest.exists() else 0
-
-    def watch(progress):
-        if progress.stats.records_read >= before + stop_after:
-            host.stop.set()
-
-    host = Host(watch=watch)
-    return run_to_folder(source, settings, out, host)
+    return FolderRun(source, out, lambda stats: stats.records_read >= before + stop_after, **OPTIONS | options).result()
 
 
 def interrupted(records=10, **options):

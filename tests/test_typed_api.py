@@ -105,10 +105,14 @@ def test_every_exported_name_resolves():
     assert not hasattr(stream, "pakc")
 
 
+REFERENCE = (Path(__file__).parents[1] / "docs/api.md").read_text()
+
+
 def types_in(value):
-    """The types of `value` and of all that its public fields hold."""
+    """The types of `value` and of all that its documented fields hold."""
     yield type(value)
-    names = getattr(value, "__struct_fields__", None) or getattr(value, "__dataclass_fields__", ())
+    entry = REFERENCE.partition(f"### `stream.{type(value).__name__}`")[2].partition("###")[0]
+    names = [name for name in re.findall(r"^(\w+): ", entry, re.M) if hasattr(value, name)]
     for each in value if isinstance(value, list | tuple) else [getattr(value, name) for name in names]:
         yield from types_in(each)
 

@@ -42,6 +42,8 @@ class Mixed:
     rejects: list[Reject] = field(default_factory=list)
     # The sources that have been read to their end.
     ended: list[int] = field(default_factory=list)
+    # The fault of the source whose record would have come next.
+    failure: Exception | None = None
 
 
 class _Waiting:
@@ -155,7 +157,8 @@ class Mixer:
         while queue and queue[0].taken == len(queue[0].lines):
             origin = queue[0].batch.origin
             if origin and origin.failure:
-                raise origin.failure
+                self._mixed.failure = origin.failure
+                return None
             if origin and origin.is_end:
                 stats.end_epochs(self._shares[source].epochs)
                 self._mixed.ended.append(source)

@@ -80,27 +80,27 @@ class State:
         ]
 
     def feed(self, batch: Batch[Sequence]) -> Iterator["Bins"]:
-        """The bins that `batch` completes."""
+        """The bins that `batch` completes. A fault in a recipe's source comes after those that precede it."""
         with self._lock:
             try:
-                self._take(batch)
+                fault = self._take(batch)
                 if flushed := self._packer.is_overdue:
                     self._packer.flush()
             except BaseException as error:  # Half a batch may have been taken, and no snapshot must show that.
                 self._failure = error
                 raise
             self.has_begun = True
-        return self._packer.gathered(sources=self._wants_sources, flushed=flushed)
+        yield from self._packer.gathered(sources=self._wants_sources, flushed=flushed)
+        if fault is not None:
+            raise fault
 
-    def _take(self, batch: Batch[Sequence]) -> None:
+    def _take(self, batch: Batch[Sequence]) -> Exception | None:
         if self._mixer is None:
-            if batch.origin and batch.origin.failure:
-                raise batch.origin.failure
             lengths = batch.columns.lengths
             self._count(batch, int(lengths.sum()))
             self._rejects.append(sorted(batch.rejects, key=lambda reject: reject.line))
             self._packer.add(batch.records, lengths.tolist())
-            return
+            return batch.origin.failure if batch.origin else None
         mixed = self._mixer.feed(batch)
         for taken in mixed.batches:
             self._count(taken, sum([len(each.ids) for each in taken.records]) // ID_BYTES)
@@ -109,6 +109,7 @@ class State:
             self._account.require_some_packed(source)
         for held_out, sequences in mixed.runs:
             self._packer.add(sequences, held_out=held_out)
+        return mixed.failure
 
     def _count(self, batch: Batch[Sequence], tokens: int) -> None:
         self._account.refuse_rendered(batch)

@@ -9,16 +9,11 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from inside_kit import FolderRun, Stopped, faults_in, read_in_batches_of
 from support import jsonl, rows, sequences
 
 import stream
 from stream import Recipe, RecipeSource
-from stream.dataset.folder import Folder
-from stream.dataset.verify import find_faults
-from stream.errors import Stopped
-from stream.reading import frames
-from stream.running.host import Host
-from stream.running.outputs import run_to_folder
 
 pytestmark = pytest.mark.usefixtures("folder_inputs")
 
@@ -43,7 +38,7 @@ def order(recipe, **options):
 @pytest.mark.parametrize("seed", range(12))
 def test_every_source_is_always_within_one_record_of_its_share(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(frames, "_MOST_RECORDS", rng.choice([7, 1000]))
+    read_in_batches_of(rng.choice([7, 1000]), monkeypatch)
     weights = [rng.choice([1, 3, 20, 70]) for _ in range(rng.choice([2, 3, 12]))]
     scales = [1, 100, *(rng.choice([1, 10, 100]) for _ in weights[2:])]
     lengths = [[rng.randint(scale, 3 * scale) for _ in range(1000 // scale)] for scale in scales]
@@ -150,7 +145,7 @@ def test_a_record_and_all_its_repeats_and_pieces_are_on_one_side(shards):
     for number, length in enumerate(lengths):
         assert (train[number], held[number]) in [(3 * length, 0), (0, length)]
     assert all((train + held)[10_000 + number] == 8 for number in range(30))
-    assert not list(find_faults(Folder.open("out")))
+    assert not faults_in("out")
     stream.pack_to_folder_sync(["s0", "s1"], "plain", pack_size=64, validation=0.25)
     stream.pack_to_folder_sync(["s0", "s1"], "seeded", pack_size=64, validation=0.25, seed=1)
     assert numbers_in("validation", "plain") == held != numbers_in("validation", "seeded")
@@ -207,23 +202,22 @@ def contents(folder):
 def test_stopping_anywhere_and_cutting_batches_anywhere_changes_no_byte(weighted, options, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     recipe = untidy(weighted)
-    settings = recipe.settings({"validation": 0.3, "part_bins": 3, "rejects": "rejects.jsonl", **options})
+    options = {"validation": 0.3, "part_bins": 3, "rejects": "rejects.jsonl", **options}
     with monkeypatch.context() as patch:
-        patch.setattr(frames, "_MOST_RECORDS", 1000)
-        stats = run_to_folder(recipe, settings, "whole", Host())
+        read_in_batches_of(1000, patch)
+        stats = stream.pack_to_folder_sync(recipe, "whole", **options)
     expected = contents("whole")
     assert stats.records_dropped and "validation" in " ".join(expected)
     for stops in itertools.count():
-        turns, host = itertools.count(), Host()
-        host.watch = lambda _, turns=turns, host=host, stops=stops: next(turns) > 2 + stops and host.stop.set()
+        turns = itertools.count(-stops)
         try:
-            assert run_to_folder(recipe, settings, "out", host) == stats
+            assert FolderRun(recipe, "out", lambda _, turns=turns: next(turns) > 2, **options).result() == stats
             break
         except Stopped:
             pass
     assert stops > 2 and contents("out") == expected
     os.utime("s1/0.jsonl", (1, 1))
-    assert (run_to_folder(recipe, settings, "out", Host()), contents("out")) == (stats, expected)
+    assert (stream.pack_to_folder_sync(recipe, "out", **options), contents("out")) == (stats, expected)
 
 
 @pytest.mark.parametrize(("weighted", "budget"), [(True, None), (None, None), (True, 205)])

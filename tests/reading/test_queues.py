@@ -15,7 +15,7 @@ import pytest
 from support import jsonl, own_threads, sequences, wait_until
 
 import stream
-from stream.errors import DataError, ResumeError, SettingsError
+from stream import DataError, ResumeError, SettingsError
 
 OPTIONS = {"tokenizer": "bytes", "pack_size": 32, "open_bins": 3, "part_bins": 2, "shuffle": 2}
 TEXTS = [f"{number} " + "x" * (number * 7 % 19) for number in range(60)]

@@ -3,10 +3,10 @@
 import asyncio
 import dataclasses
 import json
-import pickle
 import shutil
 import signal
 import threading
+import time
 from collections import deque
 from contextlib import aclosing, suppress
 from itertools import islice
@@ -18,12 +18,6 @@ from support import is_open, jsonl, own_threads, wait_until
 
 import stream
 from stream import stages
-from stream.encoding.encoder import Encoder
-from stream.formats import layout_for, room_for
-from stream.packing.fitting import Fitter
-from stream.parsing.normalizer import Normalizer
-from stream.parsing.parser import Parser
-from stream.tokenizer.loading import load_tokenizer
 
 PLACES = ["read", "parse", "normalize", "tokenize", "fit", "pack"]
 SMALL = {"tokenizer": "bytes", "pack_size": 32, "open_bins": 2}
@@ -415,29 +409,13 @@ async def test_leaving_early_closes_the_stage_the_threads_and_the_file(take, big
     assert (closed, own_threads(), is_open(big_file)) == ([place], [], False)
 
 
-def copied(value):
-    return pickle.loads(pickle.dumps(value))
+def test_a_function_of_the_users_is_always_called_in_one_thread(files):
+    """It may keep something that is bound to its thread, such as a SQLite connection."""
+    threads = set()
 
+    def prepare(record):
+        threads.add(threading.current_thread())
+        time.sleep(0.001)
+        return record
 
-@pytest.mark.usefixtures("model_here")
-@pytest.mark.parametrize(
-    ("shape", "records", "options"), [("text", TEXTS, {}), ("completion", PAIRS, MODEL), ("messages", CHATS, CHAT)]
-)
-def test_the_batches_between_steps_survive_pickling(tmp_path, shape, records, options):
-    (source := tmp_path / "in.jsonl").write_bytes(jsonl(records))
-    settings = stream.Settings(**SMALL | options, shape=shape, normalize="nfc,lowercase", parse_special=True)
-
-    async def first_batch():
-        async with aclosing(stages.read(source, settings)) as batches:
-            return await anext(batches)
-
-    batch = anyio.run(first_batch).changed(shape=shape)
-    normalizer = Normalizer.for_tokenizer(["<s>"], settings)
-    encoder = Encoder(settings, load_tokenizer(settings), room_for(settings))
-    for step in [Parser(settings), normalizer, encoder, Fitter(settings, layout_for(settings))]:
-        [result] = step(copied(batch))
-        [batch] = step(batch)
-        assert copied(batch).changed(progress=None) == result.changed(progress=None)
-        assert result.before(1).progress.after == batch.before(1).progress.after
-    assert len(batch.records) >= len(records)
-    assert {type(record) for record in batch.records} == {stream.Sequence}
+    assert list(stream.pack(files * 3, prepare=prepare, **SMALL)) and len(threads) == 1

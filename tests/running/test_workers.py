@@ -18,12 +18,11 @@ import anyio
 import folder_kit
 import psutil
 import pytest
+from inside_kit import Stopped
 from public_kit import TEMPLATE, assistant, user
 from support import jsonl, needs, own_threads, rows, run, sequences, started, wait_until
 
 import stream
-from stream.errors import Stopped
-from stream.running.state import State
 from stream.running.workers import sizing, stage
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -362,10 +361,14 @@ def test_auto_chooses_by_the_shape_of_records_that_come_late(monkeypatch):
         paired.append(record)
         return {"prompt": "q", "completion": record["text"]}
 
-    fed, asked, paired, feed = [], [], [], State.feed
-    monkeypatch.setattr(State, "feed", lambda packer, batch: [feed(packer, batch), fed.append(batch)][0])
+    async def noting(batches):
+        async for batch in batches:
+            fed.append(batch)
+            yield batch
+
+    fed, asked, paired = [], [], []
     monkeypatch.setattr(stage, "affordable", lambda *_, is_text: asked.append(is_text) or 0)
-    list(stream.pack(late(), prepare=slowly_paired, workers="auto", **BYTES))
+    list(stream.pack(late(), prepare=slowly_paired, after={"fit": noting}, workers="auto", **BYTES))
     assert asked == [False]
 
 

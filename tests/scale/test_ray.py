@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from inside_kit import FolderRun, Stopped
 from scale_kit import (
     COMMAND,
     FLAGS,
@@ -29,10 +30,7 @@ from scale_kit import (
 from support import imported, needs
 
 import stream
-from stream import Settings, Stats
-from stream.errors import Stopped
-from stream.running.host import Host
-from stream.running.outputs import run_to_folder
+from stream import Stats
 from stream.running.progress import Progress
 from stream.running.ray.cluster import _combined
 
@@ -89,11 +87,8 @@ def packing(*arguments, **options):
             process.kill()
 
 
-def by_hand(folder, shard, shards, host=None, **options):
-    settings = Settings(shard=(shard, shards), **OPTIONS | options)
-    if host is None:
-        return stream.pack_to_folder_sync("in", folder, settings)
-    return run_to_folder("in", settings, folder, host)
+def by_hand(folder, shard, shards, **options):
+    return stream.pack_to_folder_sync("in", folder, shard=(shard, shards), **OPTIONS | options)
 
 
 def manifest(shard, shards):
@@ -179,10 +174,9 @@ def test_a_signal_checkpoints_every_shard_and_shards_by_hand_go_on(cluster):
 
 def test_ray_goes_on_from_shards_begun_by_hand_with_their_count_and_date(cluster):
     flags, env = cluster
-    host = Host(watch=lambda progress: progress.stats.bins and host.stop.set())
     Path("in/a.jsonl").write_bytes(lines(TEXTS) * 3)
     with pytest.raises(Stopped):
-        by_hand("out", 1, 5, host, template_date="2020-02-02")
+        FolderRun("in", "out", lambda stats: stats.bins, shard=(1, 5), template_date="2020-02-02", **OPTIONS).result()
     done = command("pack", "in", *FLAGS, "--out-dir", "out", "-q", *flags, env=env)
     assert (done.returncode, done.stderr) == (0, "")
     assert {manifest(shard, 5)["settings"]["template_date"] for shard in range(5)} == {"2020-02-02"}

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 from folder_kit import interrupted, pack
+from inside_kit import faults_in
 from support import rows, sequences
 
 import stream
-from stream.dataset.folder import Folder
-from stream.dataset.verify import find_faults
 
 pytestmark = pytest.mark.usefixtures("folder_inputs")
 
@@ -40,7 +39,7 @@ def test_folders_of_every_format_version_open_and_resume(version):
     for folder in ("finished", "interrupted"):
         settings = stream.Settings(pack_size=16, open_bins=3, part_bins=4, shuffle=2)
         assert stream.pack_to_folder_sync("input.jsonl", folder, settings).records_packed == 30
-        assert not list(find_faults(Folder.open(folder)))
+        assert not faults_in(folder)
         assert rows(stream.BinReader(folder)) == expected
     resumed = stream.pack("input.jsonl", pack_size=16, open_bins=3, shuffle=2)
     resumed.load_state_dict(json.loads(Path("state-after-3-bins.json").read_text()))

@@ -13,14 +13,12 @@ from pathlib import Path
 
 import folder_kit
 import pytest
-from folder_kit import edit, flags
+from folder_kit import FORMATS, edit, flags
+from inside_kit import Stopped, faults_in, read_in_batches_of
 from support import jsonl, rows, run, sequences, started, wait_until
 
 import stream
-from stream.dataset.folder import Folder
-from stream.dataset.verify import find_faults
-from stream.errors import DataError, ResumeError, SettingsError, Stopped
-from stream.formats import FORMATS
+from stream import DataError, ResumeError, SettingsError
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/release-1"
 CASES = json.loads((FIXTURES / "cases.json").read_text())
@@ -31,7 +29,7 @@ FLAGS = [flag for flag in flags(**OPTIONS) if not flag.endswith("None")]
 @pytest.fixture(autouse=True)
 def small_batches(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("stream.reading.frames._MOST_RECORDS", 4)
+    read_in_batches_of(4, monkeypatch)
     os.mkdir("in")
 
 
@@ -64,7 +62,7 @@ def interrupt(source="in", after=1, **options):
 
 def packed(out="out", **options):
     """The texts in a folder, which must verify if it is finished."""
-    assert options or not list(find_faults(Folder.open(out)))
+    assert options or not faults_in(out)
     return sorted(bytes(ids[:-1]).decode() for ids in sequences(stream.BinReader(out, **options)))
 
 
@@ -443,7 +441,7 @@ def two_shards(source="in", **options):
 def test_shards_must_all_append_the_same_before_any_appends_more():
     two_shards(write("a"))
     append(write("b"), shard=(0, 2))
-    assert any("append" in fault for fault in find_faults(Folder.open("out")))
+    assert any("append" in fault for fault in faults_in("out"))
     with pytest.raises(DataError):
         stream.BinReader("out")
     write("c")
@@ -466,7 +464,7 @@ def test_shards_that_began_at_once_with_different_inputs_cannot_bury_that_under_
         shutil.copy(path, "out")
     with pytest.raises(ResumeError, match="different inputs"):
         two_shards(write("d"))
-    assert list(find_faults(Folder.open("out")))
+    assert faults_in("out")
 
 
 def test_shards_cannot_append_a_stream():
@@ -538,7 +536,7 @@ def test_a_folder_of_the_first_release_takes_more(name, tmp_path, monkeypatch):
         rest = arguments[1 + len(named) :]
         done = run("pack", new, *named, *rest, "--append", input=Path(stdin).read_bytes() if stdin else b"")
         assert done.returncode == 0, done.stderr
-    assert not list(find_faults(Folder.open("packed")))
+    assert not faults_in("packed")
     assert untouched("part-*", "packed").items() > parts.items()
     assert all(Path(path).read_bytes().startswith(data) for path, data in lists.items())
     manifests = [json.loads(data) for data in files("manifest*", "packed").values()]

@@ -10,20 +10,15 @@ import signal
 from pathlib import Path
 
 import pytest
-from folder_kit import OPTIONS, edit, flags, interrupted, pack
+from folder_kit import FORMATS, OPTIONS, edit, flags, interrupted, pack
+from inside_kit import Stopped, faults_in
 from support import jsonl, needs, of_lengths, rows, run, sequences, started, wait_until
 
 import stream
-from stream.dataset.folder import Folder
-from stream.dataset.verify import find_faults
-from stream.errors import Stopped
 from stream.stored import parts
-from stream.tokenizer.tokenizer import Tokenizer
 from stream.writing import commit
 
 pytestmark = pytest.mark.usefixtures("folder_inputs")
-
-FORMATS = ["jsonl", "parquet", "bridge", "nemo", "megatron"]
 
 
 def contents(folder):
@@ -52,7 +47,7 @@ def test_stopping_after_every_batch_changes_no_byte(format, monkeypatch):
         except Stopped:
             stops += 1
     assert stops > 2 and contents("out") == expected
-    assert not list(find_faults(Folder.open("out")))
+    assert not faults_in("out")
     assert sequences(stream.BinReader("out")) == sequences(stream.pack("in", **OPTIONS | options))
     assert {part["bins"] for part in json.loads(expected["manifest.json"])["parts"][:-1]} == {7}
 
@@ -101,14 +96,16 @@ def test_a_fault_at_every_step_of_every_commit(format, fault, few_entries, monke
     assert step > 30
 
 
-def test_committed_input_is_not_tokenized_again(monkeypatch):
-    interrupted(18)
+def test_committed_input_is_not_parsed_again():
+    seen = []
+
+    def noting(text):
+        return seen.append(text) or text
+
+    interrupted(18, normalize=noting)
     done = json.loads(Path("out/manifest.json").read_text())["stats"]["records_packed"]
-    seen, encode = [], Tokenizer.encode_all
-    monkeypatch.setattr(
-        Tokenizer, "encode_all", lambda self, texts, special: encode(self, seen.extend(texts) or texts, special)
-    )
-    assert pack().records_packed == done + len(seen)
+    seen.clear()
+    assert pack(normalize=noting).records_packed == done + len(seen)
     assert done and seen
 
 

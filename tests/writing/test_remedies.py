@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import pytest
 from folder_kit import interrupted, pack
+from inside_kit import read_in_batches_of
 from public_kit import manifest_of, written
-from support import rows, run, wait_until
+from support import rows, run
 
 import stream
 from stream import Recipe, RecipeSource
-from stream.reading import frames
-from stream.running.state import State
 
 OPTIONS = {"tokenizer": "bytes", "engine": "tokenizers", "pack_size": 16, "open_bins": 2, "template_date": "2026-01-01"}
 FOLDER = OPTIONS | {"part_bins": 2}
@@ -45,7 +44,7 @@ REMEDIES = [
 @pytest.fixture(autouse=True)
 def working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(frames, "_MOST_RECORDS", 4)
+    read_in_batches_of(4, monkeypatch)
     # In several files, so that a mix has written parts before it stops, whichever source is read first.
     Path("good").mkdir()
     for number in range(10):
@@ -56,18 +55,6 @@ def working_folder(tmp_path, monkeypatch):
 def remedy(request):
     written([*GOOD[:30], request.param.record, *GOOD[31:]], "odd.jsonl")
     return request.param
-
-
-@pytest.fixture
-def writer_keeps_up(monkeypatch):
-    """A mix that has failed commits no more, and these inputs are so small that it may fail before the first part."""
-    feed = State.feed
-
-    def patient_feed(self, batch):
-        wait_until(lambda: self.account.stats.bins <= FOLDER["part_bins"] or any(Path("out").glob("part-*")))
-        return feed(self, batch)
-
-    monkeypatch.setattr(State, "feed", patient_feed)
 
 
 def to_folder(source, folder="out", **options):
@@ -167,7 +154,7 @@ def test_a_shard_that_begins_later_takes_the_option_too(remedy):
 
 
 @pytest.mark.parametrize("kind", ["files", "recipe", "iterable"])
-def test_the_record_may_be_the_first_of_a_file_or_come_from_an_iterable(remedy, writer_keeps_up, kind):
+def test_the_record_may_be_the_first_of_a_file_or_come_from_an_iterable(remedy, kind):
     written([remedy.record, *GOOD], "good/last.jsonl")
     sources = {"files": "good", "recipe": Recipe([RecipeSource("a", "good")]), "iterable": [*GOOD, remedy.record]}
     with pytest.raises(stream.DataError, match=f"{remedy.name}='{remedy.value}'"):
@@ -190,7 +177,7 @@ def test_a_second_ignore_fields_on_the_command_line_adds_to_the_first():
 
 
 @pytest.mark.parametrize("place", ["run", "source"])
-def test_a_recipe_goes_on_with_the_option_on_the_run_or_on_the_source(remedy, writer_keeps_up, place):
+def test_a_recipe_goes_on_with_the_option_on_the_run_or_on_the_source(remedy, place):
     with remedy.stops():
         to_folder(mix())
     begun = first_part()
@@ -203,7 +190,7 @@ def test_a_recipe_goes_on_with_the_option_on_the_run_or_on_the_source(remedy, wr
     assert_as_if_unbroken()
 
 
-def test_a_recipe_in_a_file_goes_on_with_the_flag_on_the_command_line(remedy, writer_keeps_up):
+def test_a_recipe_in_a_file_goes_on_with_the_flag_on_the_command_line(remedy):
     sources = [{"name": "good", "inputs": "good"}, {"name": "odd", "inputs": "odd.jsonl"}]
     Path("mix.yaml").write_text(json.dumps(FOLDER | {"mix": sources}))
     command = ["pack", "--recipe=mix.yaml", "--out-dir"]

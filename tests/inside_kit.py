@@ -1,0 +1,47 @@
+"""What tests of behaviour need and no public name gives. Only this file and unit tests know the package's inside."""
+
+import stream
+from stream.dataset.folder import Folder
+from stream.dataset.verify import find_faults
+from stream.errors import Stopped
+from stream.running.host import Host
+from stream.running.outputs import run_to_folder
+from stream.writing.folder import FolderOutput
+
+__all__ = ["FolderRun", "Stopped", "faults_in", "read_in_batches_of"]
+
+
+def read_in_batches_of(records, monkeypatch):
+    monkeypatch.setattr("stream.reading.frames._MOST_RECORDS", records)
+
+
+def faults_in(folder):
+    """What `streampack verify` would say, without the time that it takes to start."""
+    return list(find_faults(Folder.open(folder)))
+
+
+class FolderRun:
+    """`pack_to_folder` in the background. It stops as at a signal, after the first batch whose stats pass `until`."""
+
+    def __init__(self, source, folder, until=lambda stats: False, **options):
+        settings = source.settings(options) if isinstance(source, stream.Recipe) else stream.Settings(**options)
+        self._host = host = Host(watch=lambda progress: until(progress.stats) and host.stop.set())
+        self._job = host.start("run", lambda: run_to_folder(source, settings, folder, host))
+
+    @property
+    def error(self):
+        return self._job.error
+
+    def result(self):
+        """Its stats, or else its error, which is Stopped if it was stopped."""
+        self._host.join()
+        return self._job.result()
+
+    def stop(self):
+        self._host.stop.set()
+        self._host.join()
+
+    def kill(self, monkeypatch):
+        """It leaves what a killed process would: no checkpoint of its own."""
+        monkeypatch.setattr(FolderOutput, "_suspend", lambda self: None)
+        self.stop()
