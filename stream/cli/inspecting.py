@@ -3,6 +3,7 @@
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import chain, groupby, islice, pairwise
 
 import click
@@ -11,9 +12,9 @@ import numpy as np
 from stream.cli.charts import histogram, length_classes
 from stream.dataset.folder import Folder
 from stream.dataset.indexed import BinDataset
-from stream.dataset.reader import is_folder, read_single
+from stream.dataset.outputs import bin_files, is_folder, parts_of
 from stream.errors import SettingsError, printable
-from stream.formats import FORMATS, format_of
+from stream.formats import FORMATS
 from stream.model.bins import Bin
 from stream.model.sources import Source
 from stream.settings import Settings
@@ -33,55 +34,99 @@ def run_inspect(
     pack_size: int | None,
     split: str,
 ) -> None:
-    fingerprint, shift = None, FORMATS[format_of(output) or "jsonl"].shift
-    has_fill, recipe_sources = True, dict[str, str]()
+    fingerprint, eos, recipe_sources = None, None, dict[str, str]()
     if is_folder(output):
         folder = Folder.open(output)
         for problem in folder.problems:
             _warn(problem)
-        manifest = folder.manifests[0]
-        pack_size, shift = manifest.settings["pack_size"], manifest.layout.shift
-        has_fill = pack_size is not None
+        files, manifest = parts_of(folder, split), folder.manifests[0]
+        pack_size = manifest.settings["pack_size"]
+        tally = _Tally(manifest.layout.shift, pack_size, has_fill=pack_size is not None)
         if manifest.tokenizer is not None and tokenizer is None:
             tokenizer, fingerprint = manifest.tokenizer.name, manifest.tokenizer.fingerprint
         eos, recipe_sources = manifest.settings["eos"], _recipe_sources(folder)
-        rows: Iterator[Bin] = chain.from_iterable(folder.read(*part) for part in folder.parts(split))
-    elif split != "train":
-        raise SettingsError(f"only a folder can have a split {split!r}")
     else:
-        rows, eos = read_single(output), None
+        files = bin_files(output, split, allow_unfinished=True)
+        tally = _Tally(FORMATS[files[0].format].shift, pack_size, has_fill=True)
+
     picked = _picked(output, split, chosen)
-    decode = _decoder(tokenizer, fingerprint, eos) if bins or picked else None
-    coloured = sys.stdout.isatty()
+    printer = _Printer(recipe_sources, coloured=sys.stdout.isatty())
     if bins or picked:
-        click.echo("Trained tokens are " + (click.style("green", fg="green") if coloured else "between ⟦ and ⟧") + ".")
+        printer.decode = _decoder(tokenizer, fingerprint, eos)
+        printer.legend()
     if picked:
         for number, packed in picked.items():
-            click.echo("\n".join(_show(number, packed, decode, coloured, recipe_sources)))
+            printer.show(number, packed)
         if not packed.sources:
             _warn("these bins do not say where they came from; pack with --sources, or --keep id")
         return
-    used: Counter[int] = Counter()
-    lengths: Counter[int] = Counter()
-    trained = widest = 0
+
+    rows = chain.from_iterable(file.read() for file in files)
     for number, packed in enumerate(islice(rows, max(sample, bins) if sample else None)):
         if number < bins:
-            click.echo("\n".join(_show(number, packed, decode, coloured, recipe_sources)))
-        used[int((packed.real_lengths - shift).sum())] += 1
-        widest = max(widest, int((packed.seq_lengths - shift).sum()))
-        lengths.update(packed.real_lengths.tolist())
-        trained += len(packed.input_ids) if packed.loss_mask is None else int(packed.loss_mask.sum())
-    if not used:
-        click.echo("No bins.")
-        return
-    tokens = sum(length * count for length, count in lengths.items())
-    scope = "The first " if sample and next(rows, None) is not None else ""
-    counts = f"{lengths.total():,} sequences, {tokens:,} tokens, {trained / tokens:.1%} trained"
-    click.echo(f"\n{scope}{used.total():,} bins: {counts}")
-    size = pack_size or widest
-    if has_fill:
-        histogram(f"Fill, of {size:,} slots", _fill_classes(used, size))
-    histogram("Sequence length", length_classes(lengths))
+            printer.show(number, packed)
+        tally.add(packed)
+    tally.show(has_more=next(rows, None) is not None)
+
+
+class _Tally:
+    """The totals and histograms. Without a `pack_size`, the fill is that of the widest bin."""
+
+    def __init__(self, shift: int, pack_size: int | None, *, has_fill: bool) -> None:
+        self._shift, self._pack_size, self._has_fill = shift, pack_size, has_fill
+        self._used: Counter[int] = Counter()
+        self._lengths: Counter[int] = Counter()
+        self._trained = self._widest = 0
+
+    def add(self, packed: Bin) -> None:
+        self._used[int((packed.real_lengths - self._shift).sum())] += 1
+        self._widest = max(self._widest, int((packed.seq_lengths - self._shift).sum()))
+        self._lengths.update(packed.real_lengths.tolist())
+        self._trained += len(packed.input_ids) if packed.loss_mask is None else int(packed.loss_mask.sum())
+
+    def show(self, *, has_more: bool) -> None:
+        if not self._used:
+            click.echo("No bins.")
+            return
+        tokens = sum(length * count for length, count in self._lengths.items())
+        scope = "The first " if has_more else ""
+        counts = f"{self._lengths.total():,} sequences, {tokens:,} tokens, {self._trained / tokens:.1%} trained"
+        click.echo(f"\n{scope}{self._used.total():,} bins: {counts}")
+        if self._has_fill:
+            size = self._pack_size or self._widest
+            histogram(f"Fill, of {size:,} slots", _fill_classes(self._used, size))
+        histogram("Sequence length", length_classes(self._lengths))
+
+
+@dataclass
+class _Printer:
+    """Shows bins as text, or as ids if it cannot `decode` them."""
+
+    recipe_sources: dict[str, str]
+    coloured: bool
+    decode: Decode | None = None
+
+    def legend(self) -> None:
+        mark = click.style("green", fg="green") if self.coloured else "between ⟦ and ⟧"
+        click.echo(f"Trained tokens are {mark}.")
+
+    def show(self, number: int, packed: Bin) -> None:
+        title = f"\n=== bin {number}: {len(packed.input_ids)} tokens, {len(packed.seq_lengths)} sequences"
+        click.echo("\n".join([click.style(title, bold=True), *self._sequences(packed)]))
+
+    def _sequences(self, packed: Bin) -> Iterator[str]:
+        mask = np.ones(len(packed.input_ids), bool) if packed.loss_mask is None else packed.loss_mask
+        spans = zip(packed.cu_seqlens.tolist(), packed.real_lengths.tolist(), strict=False)
+        for place, (start, real) in enumerate(spans):
+            ids, trains = packed.input_ids[start : start + real].tolist(), mask[start : start + real].tolist()
+            heading = f"--- sequence {place}: {real} tokens, {sum(trains)} trained"
+            if padding := packed.seq_lengths[place] - real:
+                heading += f", then {padding} of padding"
+            if packed.sources:
+                heading += _origin(packed.sources[place], self.recipe_sources)
+            yield click.style(heading, fg="cyan")
+            runs = _runs(ids, trains, self.decode)
+            yield "".join(_marked(text, is_trained, self.coloured) for text, is_trained in runs)
 
 
 def _picked(output: str, split: str, chosen: tuple[int, ...]) -> dict[int, Bin]:
@@ -128,24 +173,6 @@ def _decoder(name: str | None, fingerprint: str | None, eos: str | None) -> Deco
         _warn("showing ids; pass --tokenizer to see text")
         return None
     return loaded.decode
-
-
-def _show(
-    number: int, packed: Bin, decode: Decode | None, coloured: bool, recipe_sources: dict[str, str]
-) -> Iterator[str]:
-    yield click.style(
-        f"\n=== bin {number}: {len(packed.input_ids)} tokens, {len(packed.seq_lengths)} sequences", bold=True
-    )
-    mask = np.ones(len(packed.input_ids), bool) if packed.loss_mask is None else packed.loss_mask
-    for place, (start, real) in enumerate(zip(packed.cu_seqlens.tolist(), packed.real_lengths.tolist(), strict=False)):
-        ids, trains = packed.input_ids[start : start + real].tolist(), mask[start : start + real].tolist()
-        heading = f"--- sequence {place}: {real} tokens, {sum(trains)} trained"
-        if padding := packed.seq_lengths[place] - real:
-            heading += f", then {padding} of padding"
-        if packed.sources:
-            heading += _origin(packed.sources[place], recipe_sources)
-        yield click.style(heading, fg="cyan")
-        yield "".join(_marked(text, is_trained, coloured) for text, is_trained in _runs(ids, trains, decode))
 
 
 def _runs(ids: list[int], trains: list[bool], decode: Decode | None) -> Iterator[tuple[str, bool]]:

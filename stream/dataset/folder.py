@@ -3,17 +3,15 @@
 import operator
 import os
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
 from stream.errors import DataError, ResumeError, SettingsError, io_errors
-from stream.model.bins import Bin
 from stream.settings import PathLike
+from stream.storage.paths import PRIVATE_FOLDER
 from stream.storage.store import Store, open_store
 from stream.stored.journal import read_manifests
 from stream.stored.manifest import Manifest, Part
-from stream.stored.parts import read_part
 
 
 @dataclass(frozen=True)
@@ -62,8 +60,19 @@ class Folder:
             raise SettingsError(f"it has no split {split!r}; --validation makes a second one", f"{self.location}: ")
         return [(each, part) for each in self.manifests for part in each.parts if split in (None, part.split)]
 
-    def read(self, manifest: Manifest, part: Part) -> Iterator[Bin]:
-        return read_part(self.store, self.location, manifest.settings["format"], part)
+
+def folder_at(location: str) -> Folder | None:
+    """None for a folder of another tool, since Spark and others name their files as we do."""
+    try:
+        return None if location.startswith(("http://", "https://")) else Folder.open(location)
+    except DataError:
+        if is_own_folder(location):
+            raise
+        return None
+
+
+def is_own_folder(location: str) -> bool:
+    return os.path.isdir(os.path.join(location, PRIVATE_FOLDER))
 
 
 def _unequal_readings(manifests: list[Manifest]) -> list[str]:

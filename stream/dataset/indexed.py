@@ -6,18 +6,16 @@ import os
 import threading
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, SupportsIndex, TypeVar
 
 from stream.dataset.cache import DiskCache
-from stream.dataset.folder import Folder
-from stream.dataset.pieces import FolderPart, Piece, SingleFile
-from stream.dataset.reader import is_folder
+from stream.dataset.outputs import SingleFile, bin_files
+from stream.dataset.random_access import IndexedFile, IndexedPart
 from stream.errors import DataError, SettingsError
-from stream.formats import read_errors
-from stream.formats.index import Block, Blocks
+from stream.formats.reading import Block, Blocks, read_errors
 from stream.model.bins import Bin
 from stream.settings import PathLike
 from stream.storage.paths import cache_folder, is_url
@@ -55,16 +53,16 @@ class BinDataset:
         name = name if is_url(name) else os.fspath(Path(name).absolute())
         self._cache = DiskCache(Path(cache_dir or cache_folder() / "parts").expanduser().absolute(), cache_bytes)
         self._held = _Held()
-        self._pieces: Sequence[Piece]
-        if is_folder(name):
-            self._pieces = parts = _parts(name.rstrip("/") or "/", split, allow_unfinished)
-            sizes = [each.part.bins for each in parts]
-            _warn_of_small_cache(name, parts, cache_bytes)
-        elif split == "train":
-            self._pieces = [SingleFile(name)]
-            sizes = [self._use(0, None, lambda blocks: blocks.bins)]
-        else:
-            raise SettingsError(f"only a folder can have a split {split!r}")
+        self._files: list[IndexedPart | IndexedFile] = []
+        sizes = []
+        for file in bin_files(name, split, allow_unfinished=allow_unfinished):
+            if isinstance(file, SingleFile):
+                self._files.append(IndexedFile(file))
+                sizes.append(self._use(0, None, lambda blocks: blocks.bins))
+            else:
+                self._files.append(IndexedPart(file))
+                sizes.append(file.count())
+        _warn_of_small_cache(name, self._files, cache_bytes)
         self._starts = [0, *accumulate(sizes)]
 
     def __len__(self) -> int:
@@ -80,21 +78,25 @@ class BinDataset:
         number = bisect_right(self._starts, place) - 1
         row, last = place - self._starts[number], self._held.last
         if last is None or last[0] != number or row not in last[1].rows:
-            last = self._held.last = number, self._use(number, row + 1, lambda blocks: blocks.holding(row))
-        with read_errors(self._pieces[number].format, self._pieces[number].name, row + 1):
+            last = self._held.last = number, self._use(number, row + 1, lambda blocks: next(blocks.from_row(row)))
+        try:
             return last[1].decode(row - last[1].rows.start)
+        except Exception:  # A `with` around each bin would slow the reading of short ones.
+            file = self._files[number].file
+            with read_errors(file.format, file.name, row + 1):
+                raise
 
     def _use(self, number: int, row: int | None, use: Callable[[Blocks], Result], *, again: bool = True) -> Result:
         if self._held.process != os.getpid():  # Another thread may have had its lock at the fork.
             self._held = _Held()
-        piece = self._pieces[number]
+        indexed = self._files[number]
         try:
-            with read_errors(piece.format, piece.name, row):
-                return use(self._held.get(number) or self._held.add(number, piece.open(self._cache)))
+            with read_errors(indexed.file.format, indexed.file.name, row):
+                return use(self._held.get(number) or self._held.add(number, indexed.open(self._cache)))
         except DataError:
             self._held.drop(number)
             # The damage may be to what is in the cache.
-            if not (again and piece.cache_key and self._cache.discard(piece.cache_key)):
+            if not (again and indexed.cache_key and self._cache.discard(indexed.cache_key)):
                 raise
         return self._use(number, row, use, again=False)
 
@@ -133,17 +135,10 @@ class _Held:
                 self._weight -= blocks.weight + _LEAST_WEIGHT
 
 
-def _parts(location: str, split: str, allow_unfinished: bool) -> list[FolderPart]:
-    folder = Folder.open(location)
-    if not allow_unfinished:
-        folder.require_finished()
-    return [FolderPart(location, manifest.settings["format"], part) for manifest, part in folder.parts(split)]
-
-
-def _warn_of_small_cache(location: str, parts: list[FolderPart], cache_bytes: int) -> None:
+def _warn_of_small_cache(location: str, files: list[IndexedPart | IndexedFile], cache_bytes: int) -> None:
     # A token takes a little over a byte in a copy.
-    needed = sum(each.part.tokens * 1.2 for each in parts if each.needs_copy)
-    if needed > cache_bytes and len(parts) > 1:
+    needed = sum(each.file.part.tokens * 1.2 for each in files if isinstance(each, IndexedPart) and each.needs_copy)
+    if needed > cache_bytes and len(files) > 1:
         log.warning(
             "%s: its parts have no index, and their copies take about %.3g GB, more than cache_bytes, so a shuffled "
             "order will be very slow; raise that, or pack the folder into a new one",

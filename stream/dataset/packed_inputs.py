@@ -1,34 +1,28 @@
 """Finds the inputs that are outputs of an earlier run, and what that run knew of their tokens."""
 
 import logging
-import os
-from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stream.dataset.folder import Folder, folder_at, is_own_folder
+from stream.dataset.outputs import BinFile, FolderPart, SingleFile
 from stream.errors import DataError, SettingsError, StreamError, io_errors, printable, worded
-from stream.formats import FORMATS, files_of, format_of, stored_layout
+from stream.formats import FORMATS, files_of, format_of
+from stream.formats.reading import stored_layout
 from stream.model.layout import RowLayout
 from stream.settings import FormatName, PathLike, Settings
 from stream.storage.inputs import PART_NAME, Input
 from stream.storage.listing import list_inputs
-from stream.storage.paths import PRIVATE_FOLDER, is_url
-from stream.storage.store import open_store
+from stream.storage.paths import is_url
 from stream.stored.manifest import MANIFEST_NAME, Manifest, Part, Split
-from stream.stored.parts import read_part
 from stream.stored.state import TokenizerFacts
-
-if TYPE_CHECKING:
-    from stream.dataset.folder import Folder
-    from stream.model.bins import Bin
 
 log = logging.getLogger("stream")
 
 # A lone `.bin` of 16-bit ids tells only that its vocabulary is no larger. This size keeps the ids as narrow.
 SHORT_IDS = 65_499
-_BINARY = ("megatron", "nemo")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,19 +47,11 @@ class PackedInput(Input):
         """A lone file of JSONL may have been edited or joined to others, so its lines are judged one by one."""
         return self.part is not None or self.format != "jsonl"
 
-    def read(self) -> Generator["Bin", None, None]:
-        from stream.dataset.reader import read_single
-
+    @property
+    def file(self) -> BinFile:
         if self.part is None:
-            yield from read_single(self.name)
-        else:
-            folder = _folder_of(self)
-            yield from read_part(open_store(folder), folder, self.format, self.part)
-
-    def count_bins(self) -> int:
-        from stream.dataset.reader import BinReader
-
-        return len(BinReader(self.name)) if self.part is None else self.part.bins
+            return SingleFile(self.name, self.format)
+        return FolderPart(_folder_of(self), self.format, self.part)
 
 
 def list_with_packed(source: Any, settings: Settings, *, follow: bool = False, asks: bool) -> list[Input]:
@@ -97,30 +83,14 @@ def _folder_of(each: Input) -> str:
     return each.name.rpartition("/")[0] or ("/" if each.name.startswith("/") else ".")
 
 
-def _is_ours(location: str) -> bool:
-    return os.path.isdir(os.path.join(location, PRIVATE_FOLDER))
-
-
 def _refuse_following(listed: list[Input]) -> None:
     for each in listed:
-        is_manifest = MANIFEST_NAME.fullmatch(_base(each)) and _is_ours(_folder_of(each))
+        is_manifest = MANIFEST_NAME.fullmatch(_base(each)) and is_own_folder(_folder_of(each))
         if is_manifest or (each.inode and _is_binary(each)):
             raise SettingsError(f"--follow cannot take {each.name}; --append adds a finished output to a folder")
 
 
-def folder_at(location: str) -> "Folder | None":
-    """None for a folder of another tool, since Spark and others name their files as we do."""
-    from stream.dataset.folder import Folder
-
-    try:
-        return None if location.startswith(("http://", "https://")) else Folder.open(location)
-    except DataError:
-        if _is_ours(location):
-            raise
-        return None
-
-
-def _parts(folder: "Folder", files: list[Input], settings: Settings) -> dict[str, PackedInput | None]:
+def _parts(folder: Folder, files: list[Input], settings: Settings) -> dict[str, PackedInput | None]:
     """What becomes of each of a folder's listed files. A list that has the manifest stands for the whole folder."""
     by_name = {_base(each): each for each in files}
     is_whole = any(map(MANIFEST_NAME.fullmatch, by_name))
@@ -147,7 +117,7 @@ def _parts(folder: "Folder", files: list[Input], settings: Settings) -> dict[str
     return found
 
 
-def _check_contents(folder: "Folder", splits: set[Split], is_whole: bool, settings: Settings) -> None:
+def _check_contents(folder: Folder, splits: set[Split], is_whole: bool, settings: Settings) -> None:
     if is_whole and any(part.split != "train" for _, part in folder.parts()):
         _warn(f"{folder.location}: its validation split is left out; to pack that, name only its validation-* files")
     elif len(splits) > 1:
@@ -188,7 +158,7 @@ def _single(each: Input, names: set[str]) -> Input | None:
             return PackedInput(**listed, format=format, masked=False, id_bits=_id_bits(each))
         return PackedInput(**listed, format=format)
     layout = None
-    if not is_url(each.name) and format not in _BINARY:
+    if not is_url(each.name) and FORMATS[format].magic is None:
         with suppress(StreamError, OSError):  # Reading it says what is wrong, once its turn has come.
             layout = stored_layout(format, Path(each.name))
     if layout is None:
@@ -200,11 +170,12 @@ def _single(each: Input, names: set[str]) -> Input | None:
 def _is_binary(each: Input) -> bool:
     """Whether it is a `.bin` or `.npy` of tokens. Records in a file of such a name are read as any others."""
     format = format_of(each.name)
-    if format not in _BINARY or is_url(each.name):
-        return format in _BINARY
-    if format == "megatron":
-        return all(path.exists() for path in files_of(format, Path(each.name))[:2])
-    return _start_of(each.name, 6) == b"\x93NUMPY"
+    if format is None or (magic := FORMATS[format].magic) is None:
+        return False
+    if is_url(each.name):
+        return True
+    files = files_of(format, Path(each.name))
+    return all(path.exists() for path in files) and _start_of(files[0], len(magic)) == magic
 
 
 def _id_bits(each: Input) -> int | None:

@@ -4,7 +4,7 @@ import logging
 import operator
 from collections.abc import Iterator, Mapping, Sized
 
-from stream.dataset.loaders import Loader, calling_loader, processes_in_job
+from stream.dataset.calling_loader import Loader, calling_loader, processes_in_job
 from stream.dataset.permutation import Permutation
 from stream.errors import ResumeError, SettingsError
 
@@ -33,9 +33,9 @@ class BinSampler:
         world_size: int | None = None,
         global_batch: int | None = None,
     ) -> None:
-        self._has_rank = rank is not None or world_size is not None
-        if not self._has_rank or (rank, world_size) in ((0, None), (None, 1)):
-            self._has_rank, rank, world_size = world_size is not None, 0, 1
+        self._has_rank = world_size is not None
+        if rank in (None, 0) and world_size in (None, 1):
+            rank, world_size = 0, 1
         if rank is None or world_size is None or not 0 <= rank < world_size:
             raise SettingsError(f"give a world_size and a rank from 0 to world_size - 1, not {rank} of {world_size}")
         if global_batch is not None and (global_batch < 1 or global_batch % world_size):

@@ -44,8 +44,8 @@ class UnpackingSource(FrameSource):
 
     def _grouped(self, each: PackedInput) -> Generator[list[Raw], None, None]:
         records: list[Raw] = []
-        start, size, bins = self.bytes_read, 0, max(each.count_bins(), 1)
-        with closing(each.read()) as rows:
+        start, size, bins = self.bytes_read, 0, max(each.file.count(), 1)
+        with closing(each.file.read()) as rows:
             for number, packed in enumerate(rows, 1):
                 self.bytes_read = start + (each.size or 0) * number // bins
                 records += (sequences := sequences_of(packed, masked=False))

@@ -1,18 +1,17 @@
 """Checks a folder against its manifests, or one file against what is known of it."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from stream.dataset.folder import Folder
-from stream.dataset.packed_inputs import folder_at
-from stream.dataset.reader import read_single, single_files
+from stream.dataset.folder import Folder, folder_at
+from stream.dataset.outputs import BinFile, FolderPart, SingleFile
 from stream.errors import DataError, io_errors
-from stream.formats import format_of, stored_layout
+from stream.formats import format_of
 from stream.formats.counts import Counts
+from stream.formats.reading import stored_layout
 from stream.model.bins import Bin, Bins
 from stream.model.layout import RowLayout
 from stream.model.stats import Stats
@@ -46,12 +45,11 @@ def find_faults(folder: Folder) -> Iterator[str]:
 
 def check_file(name: str) -> tuple[Counts, bool]:
     """What it holds, and whether its layout was there to check the rows against. Raises DataError at a fault."""
-    if found := _as_part(single_files(name)[1][0]):
+    file = SingleFile.named(name)
+    if found := _as_part(file.file_names[0]):
         return _check_part(*found), True
-    format, layout = format_of(name), None
-    if format and os.path.isfile(name):
-        layout = stored_layout(format, Path(name))
-    counts = _counted(read_single(name), name, layout or RowLayout(LARGEST_ID), None)
+    layout = stored_layout(file.format, Path(name)) if format_of(name) else None
+    counts = _counted(file, layout or RowLayout(LARGEST_ID), None)
     if not counts.bins:
         raise DataError("it holds no bins", name)
     return counts, layout is not None
@@ -67,21 +65,21 @@ def _as_part(name: str) -> tuple[Folder, Manifest, Part] | None:
     return None
 
 
-def _counted(bins: Iterator[Bin], name: str, layout: RowLayout, max_sequences: int | None) -> Counts:
+def _counted(file: BinFile, layout: RowLayout, max_sequences: int | None) -> Counts:
     counts = Counts()
-    for row, packed in enumerate(bins, 1):
+    for row, packed in enumerate(file.read(), 1):
         if fault := _row_fault(packed, layout, max_sequences):
-            raise DataError(fault, name, row, "row")
+            raise DataError(fault, file.name, row, "row")
         counts.add(Bins.join([packed]), layout)
     return counts
 
 
 def _check_part(folder: Folder, manifest: Manifest, part: Part) -> Counts:
-    name = f"{folder.location}/{part.files[0].name}"
-    counts = _counted(folder.read(manifest, part), name, manifest.layout, manifest.settings["max_sequences"])
+    file = FolderPart.of(folder, manifest, part)
+    counts = _counted(file, manifest.layout, manifest.settings["max_sequences"])
     for field, found in msgspec.structs.asdict(counts).items():
         if found != getattr(part, field):
-            raise DataError(f"the manifest gives {field} as {getattr(part, field)}, but it is {found}", name)
+            raise DataError(f"the manifest gives {field} as {getattr(part, field)}, but it is {found}", file.name)
     return counts
 
 

@@ -1,26 +1,28 @@
-"""The output formats. Each is a row of FORMATS and a module, imported on use, with `Writer`, `read` and `count`.
+"""The output formats. Each is a row of FORMATS and a module of the same name, which is imported on use.
 
-One whose bins can be read in any order also has `blocks`, and `scan` for a file that was written without an index.
+| The module has           | If           | It gives                                                    |
+|--------------------------|--------------|-------------------------------------------------------------|
+| `Writer(path, layout)`   | always       | a `Writer`                                                  |
+| `blocks(files, index)`   | `has_blocks` | `reading.Blocks`, or None for a file that must be streamed  |
+| `scan(path)`             | `has_blocks` | an `Index` for a file that was written without one, or None |
+| `stream(path)`           | `can_stream` | the bins, from the first                                    |
+| `count(path)`            | `can_stream` | their number, without decoding them                         |
 """
 
 import importlib
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import msgspec
 
-from stream.errors import DataError, SettingsError, Stopped, StreamError, import_extra, io_errors
+from stream.errors import SettingsError, import_extra
 from stream.model.encoded import Room
 from stream.model.layout import RowLayout
 from stream.settings import LARGEST_ID, FormatName, Settings
-from stream.storage.ranges import Ranges, pinned_ranges
 
 if TYPE_CHECKING:
-    from stream.formats.index import Blocks, Index
-    from stream.model.bins import Bin, Bins
+    from stream.model.bins import Bins
 
 
 class Format(NamedTuple):
@@ -38,13 +40,16 @@ class Format(NamedTuple):
     split_advice: str | None = None
     # Its files have no room for checksums, so a folder's part has them in one more file, with this suffix.
     sums_suffix: str | None = None
-    # Its bins can be read only from the start.
-    is_sequential: bool = False
+    # How its bins are read back: by blocks, in any order, or from the start. It needs at least one of the two.
+    has_blocks: bool = True
+    can_stream: bool = False
+    # Set if it cannot be read as records. An input with its name is then taken for it, if it begins with these bytes.
+    magic: bytes | None = None
 
 
 # Where a name matches two, the first wins.
 FORMATS: dict[FormatName, Format] = {
-    "jsonl": Format(r"\.(jsonl?|ndjson|zstd?|gz|bz2|xz)$", (".jsonl.zst",)),
+    "jsonl": Format(r"\.(jsonl?|ndjson|zstd?|gz|bz2|xz)$", (".jsonl.zst",), can_stream=True),
     "bridge": Format(
         r"\.idx\.parquet$",
         (".parquet",),
@@ -54,13 +59,15 @@ FORMATS: dict[FormatName, Format] = {
         split_advice="given the folder, Bridge trains on both splits; give it part-*.parquet and validation-*.parquet",
     ),
     "parquet": Format(r"\.(parquet|pq)$", (".parquet",), needs_arrow=True),
-    "megatron": Format(r"\.(bin|idx)$", (".bin", ".idx"), has_documents=True, sums_suffix=".sums"),
+    "megatron": Format(r"\.(bin|idx)$", (".bin", ".idx"), has_documents=True, sums_suffix=".sums", magic=b""),
     "nemo": Format(
         r"\.npy$",
         (".npy",),
         shift=1,
         has_nemo_metadata=True,
-        is_sequential=True,
+        has_blocks=False,
+        can_stream=True,
+        magic=b"\x93NUMPY",
         split_advice="NeMo reads one file for each split, so --part-bins must be large enough for all bins",
     ),
 }
@@ -125,61 +132,9 @@ def files_of(format: FormatName, path: Path) -> list[Path]:
 
 
 def open_writer(format: FormatName, path: Path, layout: RowLayout) -> Writer:
-    writer: Writer = _module(format).Writer(path, layout)
+    writer: Writer = module_of(format).Writer(path, layout)
     return writer
 
 
-def read_file(format: FormatName, path: Path, name: str) -> Iterator["Bin"]:
-    """The bins of the file at `path`, which errors call `name`."""
-    row = 1
-    try:
-        for packed in _module(format).read(path):
-            yield packed
-            row += 1
-    except Exception:
-        with read_errors(format, name, row):
-            raise
-
-
-@contextmanager
-def read_errors(format: FormatName, name: str, row: int | None = None) -> Iterator[None]:
-    """Each format's library has its own ways to fail on a damaged file."""
-    try:
-        with io_errors(name, "read it"):
-            yield
-    except (StreamError, Stopped):
-        raise
-    except Exception as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise DataError(f"not a packed {format} {'row' if row else 'file'}: {cause}", name, row, "row") from error
-
-
-def count_bins(format: FormatName, path: Path, name: str) -> int:
-    """How many bins a file holds, without decoding them."""
-    try:
-        return int(_module(format).count(path))
-    except Exception:  # Reading it says what is wrong.
-        return sum(1 for _ in read_file(format, path, name))
-
-
-def open_blocks(format: FormatName, files: list[Ranges], index: "Index | None" = None) -> "Blocks | None":
-    """None if its bins can be found only by reading from the start. `index` is from `scan_file`."""
-    return None if FORMATS[format].is_sequential else _module(format).blocks(files, index)
-
-
-def scan_file(format: FormatName, path: Path) -> "Index | None":
-    """An index for a file that has none, from reading all of it. None if no index would help."""
-    return None if FORMATS[format].is_sequential else _module(format).scan(path)
-
-
-def stored_layout(format: FormatName, path: Path) -> RowLayout | None:
-    """The layout in a file's index. Only `.jsonl.zst` and Parquet have one, and not from the first release."""
-    if FORMATS[format].sums_suffix or not path.is_file():
-        return None
-    with read_errors(format, str(path)):
-        blocks = open_blocks(format, [pinned_ranges(str(path))])
-    return blocks.index.layout if blocks and blocks.index else None
-
-
-def _module(format: FormatName) -> Any:
+def module_of(format: FormatName) -> Any:
     return importlib.import_module(f"stream.formats.{format}")

@@ -1,11 +1,11 @@
 """NeMo's rows in Parquet, as Megatron-Bridge reads them."""
 
 from stream.formats import parquet
-from stream.formats.parquet import blocks, count, read, scan
+from stream.formats.parquet import blocks, scan
 from stream.formats.rows import Column, nemo_columns
 from stream.model.bins import Bins
 
-__all__ = ["Writer", "blocks", "count", "read", "scan"]
+__all__ = ["Writer", "blocks", "scan"]
 
 
 class Writer(parquet.Writer):

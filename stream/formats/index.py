@@ -1,13 +1,13 @@
 """What lets one bin of a file be found and checked without reading those before it."""
 
 import zlib
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from stream.model.bins import Bin, offsets
+from stream.model.bins import offsets
 from stream.model.layout import RowLayout
 
 _WORD = np.dtype("<u4")
@@ -32,25 +32,6 @@ class Index(msgspec.Struct, frozen=True):
     def weight(self) -> int:
         """Bytes of memory, with the running totals that a reader makes."""
         return len(self.crcs) + 3 * (len(self.bins) + len(self.sizes))
-
-
-class Block(NamedTuple):
-    """Consecutive bins that have been read and checked. Each is decoded when it is asked for, by its place here."""
-
-    rows: range
-    decode: Callable[[int], Bin]
-
-
-class Blocks(Protocol):
-    """One file's bins. `weight` is the bytes of memory that this takes."""
-
-    bins: int
-    weight: int
-
-    @property
-    def index(self) -> Index | None: ...
-
-    def holding(self, row: int) -> Block: ...
 
 
 def words(numbers: Iterable[int]) -> bytes:

@@ -6,6 +6,7 @@ import lzma
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
@@ -13,8 +14,9 @@ from typing import IO, Any
 import msgspec
 
 from stream.errors import BadRecord
-from stream.formats.index import Block, Blocks, Index, totals, words
+from stream.formats.index import Index, totals, words
 from stream.formats.json_ints import int_lists
+from stream.formats.reading import Block, Blocks
 from stream.formats.rows import bin_of, refuse_late_mask, trl_columns
 from stream.formats.zstd_frames import FRAME_BYTES, START_BYTES, FrameWriter, checksum_in, frames_index, text_of
 from stream.model.bins import Bin, Bins
@@ -83,7 +85,7 @@ class Writer:
         self._files.close()
 
 
-def read(path: Path) -> Iterator[Bin]:
+def stream(path: Path) -> Iterator[Bin]:
     with closing(lines_of(path)) as lines:
         for line in lines:
             yield bin_of(_decode_row(line))
@@ -133,11 +135,16 @@ class _Stretches:
         self._starts += START_BYTES * self._is_framed
         self.bins, self.weight = int(self._firsts[-1]), index.weight
 
-    def holding(self, row: int) -> Block:
-        block = int(self._firsts.searchsorted(row, "right")) - 1
-        stored = self._file.read(*self._starts[block : block + 2].tolist())
-        self.index.require(block, checksum_in(stored) if self._is_framed else zlib.crc32(stored))
-        text, rows, edges = text_of(stored) if self._is_framed else stored, range(*self._firsts[block : block + 2]), [0]
-        for _ in rows:
-            edges.append(text.index(b"\n", edges[-1]) + 1)
-        return Block(rows, lambda place: bin_of(_decode_row(text[edges[place] : edges[place + 1]])))
+    def from_row(self, row: int) -> Iterator[Block]:
+        for number in range(int(self._firsts.searchsorted(row, "right")) - 1, len(self._firsts) - 1):
+            stored = self._file.read(*self._starts[number : number + 2].tolist())
+            self.index.require(number, checksum_in(stored) if self._is_framed else zlib.crc32(stored))
+            text = text_of(stored) if self._is_framed else stored
+            rows, edges = range(*self._firsts[number : number + 2].tolist()), [0]
+            for _ in rows:
+                edges.append(text.index(b"\n", edges[-1]) + 1)
+            yield Block(rows, partial(_bin_on_line, text, edges))
+
+
+def _bin_on_line(text: bytes, edges: list[int], line: int) -> Bin:
+    return bin_of(_decode_row(text[edges[line] : edges[line + 1]]))

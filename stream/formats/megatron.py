@@ -5,7 +5,6 @@ import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ import numpy as np
 
 from stream.errors import DataError, SettingsError
 from stream.formats import files_of
-from stream.formats.index import Block, Blocks, Index, decode_index, words
+from stream.formats.index import Index, decode_index, words
+from stream.formats.reading import Block, Blocks, bins_in, open_files
 from stream.formats.rows import bin_of, refuse_late_mask
 from stream.formats.sums import crc_of
 from stream.model.bins import Bin, Bins, offsets
@@ -27,6 +27,7 @@ _TYPES: dict[int, Any] = {4: np.int32, 8: np.uint16}
 _SMALL_VOCABULARY = 65_500
 # In an object store, an index of up to this size is fetched whole, which saves three requests for each bin.
 _HELD_INDEX_BYTES = 8 << 20
+_LARGEST_BLOCK = 256
 
 
 class Writer:
@@ -75,48 +76,19 @@ class Writer:
         self._files.close()
 
 
-def _read_header(header: bytes, size: int) -> tuple[int, int, int]:
-    magic, _, code, sequences, bounds = _HEADER.unpack(header)
-    if magic != _MAGIC or code not in _TYPES or not bounds or size != _HEADER.size + 12 * sequences + 8 * bounds:
-        raise ValueError("its index is damaged, or not of a kind that streampack writes")
-    return code, sequences, bounds
-
-
-def read(path: Path) -> Iterator[Bin]:
-    tokens_path, index_path = files_of("megatron", path)
-    index = np.memmap(index_path, np.uint8, "r")
-    code, sequences, bounds = _read_header(index[: _HEADER.size].tobytes(), len(index))
-    lengths = np.frombuffer(index, np.int32, sequences, _HEADER.size)
-    pointers = np.frombuffer(index, np.int64, sequences, _HEADER.size + 4 * sequences)
-    documents = np.frombuffer(index, np.int64, bounds, _HEADER.size + 12 * sequences)
-    width = np.dtype(_TYPES[code]).itemsize
-    with tokens_path.open("rb") as tokens:
-        for first, last in pairwise(documents):
-            starts = offsets(lengths[first:last]) * width
-            if not np.array_equal(pointers[first:last], starts[:-1] + tokens.tell()):
-                raise ValueError("its index points to the wrong tokens")
-            ids = np.frombuffer(tokens.read(starts[-1]), _TYPES[code])
-            yield bin_of({"input_ids": ids, "seq_lengths": lengths[first:last]})
-        if tokens.read(1):
-            raise ValueError("it has more tokens than its index lists")
-
-
-def count(path: Path) -> int:
-    with (index_path := files_of("megatron", path)[1]).open("rb") as index:
-        return _read_header(index.read(_HEADER.size), index_path.stat().st_size)[2] - 1
-
-
 def blocks(files: list[Ranges], index: Index | None) -> Blocks:
     """Only a folder's part has a third file, with its sums."""
     return _Documents(files, decode_index(files[2].read(0, files[2].size)) if len(files) > 2 else index)
 
 
 def scan(path: Path) -> Index:
-    return Index(None, words(crc_of(each.input_ids, each.seq_lengths) for each in read(path)))
+    with open_files("megatron", path) as files:
+        bins = bins_in(_Documents(files, None))
+        return Index(None, words(crc_of(each.input_ids, each.seq_lengths) for each in bins))
 
 
 class _Documents:
-    """A block is one bin."""
+    """A block is a run of bins whose entries in the `.idx` are read together. Each bin's tokens are read alone."""
 
     def __init__(self, files: list[Ranges], index: Index | None) -> None:
         self._tokens, self._table, self.index = files[0], files[1], index
@@ -124,41 +96,57 @@ class _Documents:
         if self._table.is_remote and self._table.size <= _HELD_INDEX_BYTES:
             self._table = InMemory(self._table.read(0, self._table.size))
             self.weight += self._table.size
-        code, self._sequences, bounds = _read_header(self._table.read(0, _HEADER.size), self._table.size)
+        magic, _, code, self._sequences, bounds = _HEADER.unpack(self._table.read(0, _HEADER.size))
+        size = _HEADER.size + 12 * self._sequences + 8 * bounds
+        if magic != _MAGIC or code not in _TYPES or not bounds or self._table.size != size:
+            raise ValueError("its index is damaged, or not of a kind that streampack writes")
         self._type = np.dtype(_TYPES[code])
         self.bins = bounds - 1
-        if self._documents(0, 1) + self._documents(self.bins, 1) != [0, self._sequences]:
+        if self._bounds(0, 1) + self._bounds(self.bins, 1) != [0, self._sequences]:
             raise ValueError("its index is damaged")
         if self.bins:  # Its last bin shows whether the two files belong together.
-            self._locate(self.bins - 1)
+            self._block(range(self.bins - 1, self.bins))
+        elif self._tokens.size:
+            raise ValueError("it has more tokens than its index lists")
 
-    def _entries(self, start: int, count: int, code: str) -> list[int]:
-        layout, start = struct.Struct(f"<{count}{code}"), _HEADER.size + start
-        return list(layout.unpack(self._table.read(start, start + layout.size)))
+    def from_row(self, row: int) -> Iterator[Block]:
+        """Blocks double in size, so one bin costs little, and so does each of many."""
+        size = 1
+        while rows := range(row, min(row + size, self.bins)):
+            yield self._block(rows)
+            row, size = rows.stop, min(2 * size, _LARGEST_BLOCK)
 
-    def _documents(self, first: int, count: int) -> list[int]:
-        return self._entries(12 * self._sequences + 8 * first, count, "q")
-
-    def _locate(self, row: int) -> tuple[int, int, list[int]]:
-        """Where its tokens start and end, and the lengths of its sequences."""
-        first, last = self._documents(row, 2)
-        if not 0 <= first < last <= self._sequences:
+    def _block(self, rows: range) -> Block:
+        bounds = self._bounds(rows.start, len(rows) + 1)
+        first, last = bounds[0], bounds[-1]
+        if not 0 <= first < last <= self._sequences or bounds != sorted(bounds):
             raise ValueError("its index is damaged")
-        lengths, is_last = self._entries(4 * first, last - first, "i"), last == self._sequences
-        pointers = self._entries(4 * self._sequences + 8 * first, last - first + (not is_last), "q")
-        pointers += [self._tokens.size] * is_last
-        if [end - start for start, end in pairwise(pointers)] != [each * self._type.itemsize for each in lengths]:
+        lengths = np.frombuffer(self._entries(4 * first, 4 * (last - first)), np.int32)
+        pointers = self._pointers(first, last)
+        sizes = np.multiply(lengths, self._type.itemsize, dtype=np.int64)
+        if (pointers[1:] - pointers[:-1]).tobytes() != sizes.tobytes() or (first == 0 and pointers[0] != 0):
             raise ValueError("its index points to the wrong tokens")
-        return pointers[0], pointers[-1], lengths
 
-    def holding(self, row: int) -> Block:
-        start, end, lengths = self._locate(row)
-        ids = np.frombuffer(self._tokens.read(start, end), self._type)
-
-        def decode(_: int) -> Bin:
-            packed = bin_of({"input_ids": ids, "seq_lengths": lengths})
+        def decode(place: int) -> Bin:
+            start, end = bounds[place] - first, bounds[place + 1] - first
+            ids = np.frombuffer(self._tokens.read(pointers.item(start), pointers.item(end)), self._type)
+            packed = bin_of({"input_ids": ids, "seq_lengths": lengths[start:end]})
             if self.index is not None:
-                self.index.require(row, crc_of(packed.input_ids, packed.seq_lengths))
+                self.index.require(rows[place], crc_of(packed.input_ids, packed.seq_lengths))
             return packed
 
-        return Block(range(row, row + 1), decode)
+        return Block(rows, decode)
+
+    def _bounds(self, row: int, count: int) -> list[int]:
+        """The number of the first sequence of each of `count` bins."""
+        return list(struct.unpack(f"<{count}q", self._entries(12 * self._sequences + 8 * row, 8 * count)))
+
+    def _pointers(self, first: int, last: int) -> Any:
+        """Where each of these sequences starts in the `.bin`, and then where the last of them ends."""
+        start, size = 4 * self._sequences + 8 * first, 8 * (last - first)
+        if last < self._sequences:
+            return np.frombuffer(self._entries(start, size + 8), np.int64)
+        return np.append(np.frombuffer(self._entries(start, size), np.int64), self._tokens.size)
+
+    def _entries(self, start: int, size: int) -> bytes:
+        return self._table.read(_HEADER.size + start, _HEADER.size + start + size)

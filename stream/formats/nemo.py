@@ -69,7 +69,7 @@ class Writer:
         self._file.close()
 
 
-def read(path: Path) -> Iterator[Bin]:
+def stream(path: Path) -> Iterator[Bin]:
     # The reader copies the buffer at each step, and some file systems would ask for one of megabytes.
     with open(path, "rb", buffering=1 << 14) as file:
         yield from map(bin_of, pickled_rows(cast(BufferedReader, file), _read_header(file)))

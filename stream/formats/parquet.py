@@ -4,7 +4,7 @@ import io
 import zlib
 from array import array
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ import msgspec
 import numpy as np
 
 from stream.errors import import_extra
-from stream.formats.index import Block, Blocks, Index, decode_index, encode_index, seal_of, totals, words
+from stream.formats.index import Index, decode_index, encode_index, seal_of, totals, words
+from stream.formats.reading import Block, Blocks, open_files
 from stream.formats.rows import Column, bin_of, refuse_late_mask, trl_columns
 from stream.model.bins import Bin, Bins, gather
 from stream.model.layout import RowLayout
@@ -124,7 +125,8 @@ class _Window(io.RawIOBase):
         self._held = b""
 
     def hold(self, start: int, end: int) -> None:
-        self._start, self._held = start, self._file.read(start, end)
+        if end <= self._file.size:  # Another program may have compressed the groups anew, and kept our index.
+            self._start, self._held = start, self._file.read(start, end)
 
     def readable(self) -> bool:
         return True
@@ -158,38 +160,18 @@ def _index_in(footer: Any) -> Index | None:
     return index
 
 
-def _read_group(file: Any, number: int, index: Index | None) -> tuple[int, Callable[[int], Bin]]:
-    group = _Group(table := file.read_row_group(number, use_threads=False))
-    if index is not None:
-        index.require(number, group.crc())
-    return len(table), group.bin
-
-
-def read(path: Path) -> Iterator[Bin]:
-    """Reads the rows of either Parquet format."""
-    with path.open("rb") as source:
-        index = _index_in((file := _open(source)).metadata)
-        for number in range(file.num_row_groups):
-            rows, decode = _read_group(file, number, index)
-            yield from map(decode, range(rows))
-
-
-def count(path: Path) -> int:
-    return int(parquet.read_metadata(str(path)).num_rows)
-
-
 def blocks(files: list[Ranges], index: Index | None) -> Blocks:
     return _RowGroups(files[0], index)
 
 
 def scan(path: Path) -> Index:
-    with path.open("rb") as source:
-        file = _open(source)
-        groups = (file.read_row_group(number, use_threads=False) for number in range(file.num_row_groups))
-        return Index(None, words(_Group(table).crc() for table in groups))
+    with open_files("parquet", path) as [file]:
+        return Index(None, words(group.crc() for _, group in _RowGroups(file, None).groups(0)))
 
 
 class _RowGroups:
+    """A block is a row group, of either Parquet format."""
+
     def __init__(self, file: Ranges, index: Index | None) -> None:
         self._file, self._footer = file, _open(_Window(file)).metadata
         self.index = index or _index_in(self._footer)
@@ -201,10 +183,17 @@ class _RowGroups:
         if self.bins != self._footer.num_rows:
             raise ValueError("its footer is damaged")
 
-    def holding(self, row: int) -> Block:
-        number = int(self._firsts.searchsorted(row, "right")) - 1
+    def groups(self, first: int) -> Iterator[tuple[int, _Group]]:
+        """Each with its number. A walk has a window of its own, so that threads can share this object."""
         window = _Window(self._file)
-        if self._starts is not None:
-            window.hold(*self._starts[number : number + 2].tolist())
-        _, decode = _read_group(_open(window, self._footer), number, self.index)
-        return Block(range(*self._firsts[number : number + 2]), decode)
+        file = _open(window, self._footer)
+        for number in range(first, len(self._firsts) - 1):
+            if self._starts is not None:
+                window.hold(*self._starts[number : number + 2].tolist())
+            yield number, _Group(file.read_row_group(number, use_threads=False))
+
+    def from_row(self, row: int) -> Iterator[Block]:
+        for number, group in self.groups(int(self._firsts.searchsorted(row, "right")) - 1):
+            if self.index is not None:
+                self.index.require(number, group.crc())
+            yield Block(range(*self._firsts[number : number + 2].tolist()), group.bin)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from stream.errors import DataError, io_errors
-from stream.formats import read_file
+from stream.formats.reading import read_file
 from stream.settings import FormatName
 from stream.storage.store import Store
 from stream.stored.manifest import Part, StoredFile

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from stream.errors import SettingsError, import_extra
-from stream.torch.batches import collate
+from stream.torch.collator import collate
 
 torch: Any = import_extra("torch", "torch")
 

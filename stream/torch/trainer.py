@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from stream.dataset.sampler import BinSampler
 from stream.errors import ResumeError, SettingsError, import_extra
 from stream.model.records import IGNORED_LABEL
-from stream.torch.batches import COLUMNS
 from stream.torch.boundaries import check_boundaries
+from stream.torch.collator import COLUMNS
 from stream.torch.iterables import LiveDataset, PackedDataset
 
 torch: Any = import_extra("torch", "torch")

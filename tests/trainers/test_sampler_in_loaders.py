@@ -86,7 +86,7 @@ def test_a_stateful_loader_remembers_the_epoch_and_refuses_an_earlier_one(data):
 
 @pytest.mark.parametrize("step", [0, 2, STEPS, STEPS + 2])
 def test_accelerate_deals_out_the_same_steps(data, monkeypatch, step):
-    monkeypatch.setattr("stream.dataset.sampler.processes_in_job", lambda: 2)
+    monkeypatch.setenv("WORLD_SIZE", "2")
     ranks = [[], []]
     for rank, seen in enumerate(ranks):
         order, loader = loader_of(data, batch_size=2)

@@ -1,0 +1,122 @@
+"""What an output consists of: the parts of a folder, or a single file. Every reader of bins begins here."""
+
+import os
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stream.dataset.folder import Folder
+from stream.errors import DataError, SettingsError, io_errors
+from stream.formats import files_of, format_of
+from stream.formats.reading import count_bins, open_blocks, read_errors, read_file
+from stream.settings import FormatName, PathLike
+from stream.storage.paths import STDIN, is_regular_or_new, is_url
+from stream.storage.ranges import Ranges, pinned_ranges
+from stream.storage.store import open_store
+from stream.stored.manifest import Manifest, Part
+from stream.stored.parts import read_part
+
+if TYPE_CHECKING:
+    from stream.model.bins import Bin
+
+
+@dataclass(frozen=True)
+class FolderPart:
+    location: str
+    format: FormatName
+    part: Part
+
+    @classmethod
+    def of(cls, folder: Folder, manifest: Manifest, part: Part) -> "FolderPart":
+        return cls(folder.location.rstrip("/") or "/", manifest.settings["format"], part)
+
+    @property
+    def name(self) -> str:
+        return f"{self.location}/{self.part.files[0].name}"
+
+    def count(self) -> int:
+        return self.part.bins
+
+    def read(self) -> Generator["Bin", None, None]:
+        """Its bins in order, once the checksums of its whole files have been seen to hold."""
+        found = 0
+        for packed in read_part(open_store(self.location), self.location, self.format, self.part):
+            found += 1
+            yield packed
+        self.require_count(found)
+
+    def require_count(self, found: int) -> None:
+        if found != self.part.bins:
+            raise DataError(f"the manifest gives bins as {self.part.bins}, but it is {found}", self.name)
+
+
+@dataclass(frozen=True)
+class SingleFile:
+    """A path or URL, the prefix of Megatron's pair of files, or "-" for JSONL on stdin."""
+
+    name: str
+    format: FormatName
+
+    @classmethod
+    def named(cls, name: str) -> "SingleFile":
+        return cls(name, format_of(name) or ("megatron" if os.path.exists(f"{name}.idx") else "jsonl"))
+
+    @property
+    def file_names(self) -> list[str]:
+        folder, slash, base = self.name.rpartition("/")
+        return [folder + slash + file.name for file in files_of(self.format, Path(base))]
+
+    def count(self) -> int:
+        if is_url(self.name):
+            # `list` counts before it iterates, which would download the file twice.
+            with suppress(DataError), read_errors(self.format, self.name):
+                if blocks := open_blocks(self.format, self.pinned()):
+                    return blocks.bins
+        elif self.name == "-" or not is_regular_or_new(self.name):
+            raise TypeError("the bins on stdin or in a pipe cannot be counted")
+        with self.on_disk() as path:
+            return count_bins(self.format, path, self.name)
+
+    def read(self) -> Generator["Bin", None, None]:
+        """Its bins in order."""
+        with self.on_disk() as path:
+            yield from read_file(self.format, path, self.name)
+
+    def pinned(self) -> list[Ranges]:
+        return [pinned_ranges(name) for name in self.file_names]
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        if not is_url(self.name):
+            yield Path(STDIN if self.name == "-" else self.name)
+            return
+        folder, names = self.name.rpartition("/")[0], [name.rpartition("/")[2] for name in self.file_names]
+        with io_errors(self.name, "read it"), open_store(folder).fetched(names) as paths:
+            yield paths[0]
+
+
+BinFile = FolderPart | SingleFile
+
+
+def is_folder(location: PathLike) -> bool:
+    name = os.fspath(location)
+    return format_of(name) is None if is_url(name) else os.path.isdir(name)
+
+
+def bin_files(location: PathLike, split: str, *, allow_unfinished: bool) -> list[BinFile]:
+    """The files that hold one split of an output, in order. This reads only a folder's manifests."""
+    if not is_folder(location):
+        if split != "train":
+            raise SettingsError(f"only a folder can have a split {split!r}")
+        return [SingleFile.named(os.fspath(location))]
+    folder = Folder.open(location)
+    parts = parts_of(folder, split)
+    if not allow_unfinished:
+        folder.require_finished()
+    return parts
+
+
+def parts_of(folder: Folder, split: str) -> list[BinFile]:
+    return [FolderPart.of(folder, manifest, part) for manifest, part in folder.parts(split)]
