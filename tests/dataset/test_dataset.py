@@ -12,16 +12,26 @@ from folder_kit import edit, pack
 from support import jsonl, of_lengths, run
 
 import stream
-from stream.dataset.folder import Folder
-from stream.dataset.verify import find_faults
 
 pytestmark = pytest.mark.usefixtures("folder_inputs")
+
+
+def faults():
+    done = run("verify", "out")
+    assert done.returncode == 1
+    return done.stderr.decode()
+
+
+def test_verify_passes_a_sound_folder():
+    pack()
+    done = run("verify", "out")
+    assert (done.returncode, done.stderr) == (0, b"") and done.stdout.startswith(b"out: ok: ")
 
 
 def test_verify_fails_shards_that_packed_nothing_between_them():
     for shard in ("0/2", "1/2"):
         pack(source=[{"text": None}] * 4, shard=shard)
-    assert "packed none" in next(find_faults(Folder.open("out")))
+    assert "packed none" in faults()
 
 
 def resealed(change):
@@ -50,10 +60,17 @@ def resealed(change):
 )
 def test_verify_names_what_is_wrong(damage, message):
     pack()
-    assert not list(find_faults(Folder.open("out")))
     damage()
-    done = run("verify", "out")
-    assert (done.returncode, message in done.stderr.decode()) == (1, True), done.stderr
+    assert message in faults()
+
+
+@pytest.mark.parametrize("change", [list.pop, lambda found: found.append(found[0])], ids=["fewer", "more"])
+def test_a_part_with_another_number_of_bins_than_its_manifest_gives_is_refused(change):
+    pack()
+    resealed(change)
+    for read in (stream.BinReader, lambda name: stream.pack(name, pack_size=32)):
+        with pytest.raises(stream.DataError, match="the manifest gives bins as 7"):
+            list(read("out"))
 
 
 @pytest.mark.parametrize("seed", [None, 5])
@@ -85,4 +102,4 @@ def test_a_manifest_whose_parts_do_not_add_up_is_refused_by_every_reader(change)
     for read in (stream.BinReader, stream.BinDataset, lambda name: stream.pack(name, pack_size=32)):
         with pytest.raises(stream.DataError, match=r"wrote \d+ bins, but its manifest lists \d+"):
             list(read("out"))
-    assert any("but its manifest lists" in fault for fault in find_faults(Folder.open("out")))
+    assert "but its manifest lists" in faults()

@@ -1,4 +1,4 @@
-"""`BinDataset`: any bin of any output, checked, without reading the others."""
+"""Any bin of any output, checked: by its number without reading the others, and in order."""
 
 import builtins
 import gzip
@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import shutil
+import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,29 +16,27 @@ import pyarrow.json
 import pyarrow.parquet
 import pytest
 import zstandard
-from support import is_open, jsonl, rows, run
+from support import is_open, jsonl, rows, run, sequences
 
 import stream
-from stream.dataset import indexed
-from stream.formats import parquet, zstd_frames
-from stream.storage import ranges
-from stream.storage.compression import decompressed
 
-OPTIONS = {"pack_size": 64, "tokenizer": "bytes"}
+# A row group of Parquet then has three bins.
+OPTIONS = {"pack_size": 8192, "max_sequences": 2, "tokenizer": "bytes"}
+# The real bound would take over 100,000 parts to reach.
+INDEX_BYTES = "stream.dataset.indexed._INDEX_BYTES"
 NAMES = ["a.jsonl.zst", "a.jsonl", "a.jsonl.gz", "a.parquet", "a.idx.parquet", "a.bin", "a.npy"]
 INDEXED = ["jsonl", "parquet", "bridge", "megatron"]
 
 
-def records(count=120, seed=0):
+def records(count=120, seed=0, repeats=20):
+    """By default, a part of 25 bins has several blocks in every format."""
     draw = random.Random(seed)
-    return [{"text": draw.randbytes(draw.randrange(1, 30)).hex(), "id": number} for number in range(count)]
+    return [{"text": draw.randbytes(draw.randrange(1, 30)).hex() * repeats, "id": number} for number in range(count)]
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(tmp_path, monkeypatch, empty_cache):
+def in_empty_folder(tmp_path, monkeypatch, empty_cache):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(zstd_frames, "FRAME_BYTES", 700)
-    monkeypatch.setattr(parquet, "_GROUP_TOKENS", 3 * 64)
 
 
 def file(name, source=None, **options):
@@ -84,21 +83,21 @@ def test_padding_and_sources_come_back(name):
 @pytest.mark.parametrize("format", INDEXED)
 def test_opening_reads_no_part_and_a_bin_reads_little_of_one(format, monkeypatch, empty_cache):
     folder(format, source=records(3000), part_bins=700)
-    opened, taken, real_open, real_read = [], [], os.open, ranges.read_at
+    opened, taken, real_open, real_read = [], [], os.open, os.pread
     for module, real in ((os, real_open), (builtins, open)):
         monkeypatch.setattr(module, "open", lambda at, *a, real=real, **k: opened.append(str(at)) or real(at, *a, **k))
     data = stream.BinDataset("out")
     assert not [name for name in opened if "part-" in name]
     data[700]
-    monkeypatch.setattr(ranges, "read_at", lambda *given: taken.append(given[2] - given[1]) or real_read(*given))
+    monkeypatch.setattr(os, "pread", lambda *given: taken.append(given[1]) or real_read(*given))
     data[1399]
     assert {Path(name).name[:10] for name in opened if "part-" in name} == {"part-00001"}
-    assert 0 < sum(taken) < 2000
+    assert 0 < sum(taken) < max(path.stat().st_size for path in Path("out").glob("part-*")) / 30
     assert not any(map(is_open, Path("out").glob("part-*"))) and not (empty_cache / "parts").exists()
 
 
 def test_the_indexes_in_memory_are_bounded(monkeypatch):
-    monkeypatch.setattr(indexed, "_INDEX_BYTES", 10_000)
+    monkeypatch.setattr(INDEX_BYTES, 10_000)
     data = stream.BinDataset(folder(part_bins=2))
     assert shuffled_rows(data) == rows(stream.BinReader("out"))
     assert len(data._held._opened) < 5
@@ -106,7 +105,9 @@ def test_the_indexes_in_memory_are_bounded(monkeypatch):
 
 @pytest.mark.parametrize("format", [*INDEXED, "nemo"])
 def test_no_damaged_byte_of_a_part_gives_other_bins(format, empty_cache):
-    expected, refusals = rows(stream.BinReader(folder(format, source=records(14)))), 0
+    # A frame needs long rows, which compress to little. Elsewhere they would draw all the damage away from the index.
+    source = records(14, repeats=80 if format == "jsonl" else 1)
+    expected, refusals = rows(stream.BinReader(folder(format, source=source))), 0
     for path in Path("out").glob("part-*"):
         whole = path.read_bytes()
         for place in range(0, len(whole), max(1, len(whole) // 400)):
@@ -137,25 +138,68 @@ def test_a_file_that_ends_between_two_frames_is_refused_by_every_reader():
     Path("a.jsonl.zst").write_bytes(whole[: whole.rindex(b"\x28\xb5\x2f\xfd")])
     with zstandard.open("a.jsonl.zst") as plain:
         assert plain.read().endswith(b"}\n")
-    for read in (stream.BinDataset, stream.BinReader, lambda name: stream.pack(name, pack_size=128)):
+    for read in (stream.BinDataset, stream.BinReader, lambda name: stream.pack(name, pack_size=8192)):
         with pytest.raises(stream.DataError, match="truncated"):
             list(read("a.jsonl.zst"))
     assert b"truncated" in run("verify", "a.jsonl.zst").stderr
     for end in (b"", whole):
-        assert b"truncated" in run("pack", "--pack-size", 128, input=Path("a.jsonl.zst").read_bytes() + end).stderr
+        assert b"truncated" in run("pack", "--pack-size", 8192, input=Path("a.jsonl.zst").read_bytes() + end).stderr
 
 
-def test_frames_decompress_from_pieces_of_any_size():
-    stored, plain = (Path(file(name, records(20))).read_bytes() for name in ("a.jsonl.zst", "a.jsonl"))
-    for size in range(1, 40):
-        pieces = (stored[start : start + size] for start in range(0, len(stored), size))
-        assert b"".join(decompressed(pieces, "a")) == plain
+@pytest.mark.parametrize("name", NAMES)
+def test_a_pass_in_order_outlives_its_file_and_keeps_nothing(name, empty_cache):
+    expected, bins = rows(stream.BinReader(file(name))), iter(stream.BinReader(name))
+    first = next(bins)
+    file(name, records(seed=1))
+    assert rows([first, *bins]) == expected
+    assert not (empty_cache / "parts").exists()
 
 
-def test_any_number_of_threads_compress_to_the_same_bytes(monkeypatch):
-    alone = Path(file("a.jsonl.zst")).read_bytes()
-    monkeypatch.setattr(zstd_frames, "allowed_cores", lambda: 64)
-    assert Path(file("a.jsonl.zst")).read_bytes() == alone
+@pytest.mark.parametrize("name", NAMES)
+def test_a_pass_that_is_given_up_closes_its_file(name):
+    bins = iter(stream.BinReader(file(name)))
+    next(bins)
+    assert is_open(name)
+    bins.close()
+    assert not is_open(name)
+
+
+def test_a_file_with_an_index_is_read_in_order_from_a_named_pipe():
+    os.mkfifo("pipe.jsonl.zst")
+    stored = Path(file("a.jsonl.zst")).read_bytes()
+    threading.Thread(target=Path("pipe.jsonl.zst").write_bytes, args=[stored], daemon=True).start()
+    assert rows(stream.BinReader("pipe.jsonl.zst")) == rows(stream.BinReader("a.jsonl.zst"))
+
+
+def test_a_damaged_index_fails_verify_and_leaves_the_rows_readable_in_order():
+    expected, whole = rows(stream.BinReader(file("a.jsonl.zst"))), Path("a.jsonl.zst").read_bytes()
+    Path("a.jsonl.zst").write_bytes(whole.replace(b"crcs", b"crux"))
+    assert rows(list(stream.BinReader("a.jsonl.zst"))) == expected
+    assert b"its index is damaged" in run("verify", "a.jsonl.zst").stderr
+    with pytest.raises(stream.DataError, match="its index is damaged"):
+        stream.BinDataset("a.jsonl.zst")
+
+
+def test_no_damaged_byte_of_a_lone_megatron_index_gives_other_sequences():
+    """The file has no checksums. But each length is also a distance between pointers, so only the bounds can move."""
+    expected, whole = sequences(stream.BinReader(file("a.bin", records(14)))), Path("a.idx").read_bytes()
+    refusals = 0
+    for place in range(len(whole)):
+        Path("a.idx").write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
+        try:
+            assert sequences(stream.BinReader("a.bin")) == expected
+        except stream.DataError:
+            refusals += 1
+    assert refusals > 0.9 * len(whole)
+
+
+@pytest.mark.parametrize("count", [0, 14])
+def test_tokens_that_a_megatron_index_does_not_list_are_refused(count):
+    stream.pack_to_file_sync(records(count), "a.bin", **OPTIONS)
+    Path("a.bin").write_bytes(Path("a.bin").read_bytes() + b"\1\0")
+    for read in (stream.BinReader, stream.BinDataset):
+        with pytest.raises(stream.DataError, match="its index"):
+            list(read("a.bin"))
 
 
 def test_files_that_were_joined_are_read_whole():
@@ -185,6 +229,17 @@ def test_a_file_that_is_replaced_while_it_is_open_gives_none_of_its_new_bins(nam
 def test_rows_that_another_program_saved_read_the_same(save):
     Path("b.jsonl").write_bytes(save(Path(file("a.jsonl")).read_bytes()))
     assert shuffled_rows(stream.BinDataset("b.jsonl")) == rows(stream.BinReader("a.jsonl"))
+
+
+def test_a_parquet_file_that_was_compressed_anew_with_our_index_reads_the_same():
+    written = pyarrow.parquet.ParquetFile(file("a.parquet", records(repeats=1)))
+    schema = written.schema_arrow.remove_metadata()
+    with pyarrow.parquet.ParquetWriter("b.parquet", schema, compression="brotli", write_statistics=False) as copy:
+        for number in range(written.num_row_groups):
+            copy.write_table(written.read_row_group(number))
+        copy.add_key_value_metadata({"streampack.index": written.metadata.metadata[b"streampack.index"]})
+    assert shuffled_rows(stream.BinDataset("b.parquet")) == rows(stream.BinReader("b.parquet"))
+    assert rows(stream.BinReader("b.parquet")) == rows(stream.BinReader("a.parquet"))
 
 
 def test_a_parquet_file_that_was_filtered_does_not_keep_our_index():
@@ -221,14 +276,14 @@ def adopted_rows(_):
 
 
 def test_threads_share_one(monkeypatch):
-    monkeypatch.setattr(indexed, "_INDEX_BYTES", 5000)
+    monkeypatch.setattr(INDEX_BYTES, 5000)
     data = stream.BinDataset(folder(part_bins=5))
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(shuffled_rows, [data] * 8)) == [rows(stream.BinReader("out"))] * 8
 
 
 def test_the_cache_keeps_to_its_size_mends_itself_and_leaves_other_files_alone(caplog):
-    expected = rows(stream.BinReader(folder("nemo", part_bins=8)))
+    expected = rows(stream.BinReader(folder("nemo", source=records(repeats=1), part_bins=8)))
     Path("cache").mkdir()
     Path("cache/notes.txt").write_text("x" * 5000)
     assert shuffled_rows(stream.BinDataset("out", cache_dir="cache", cache_bytes=2000)) == expected

@@ -1,22 +1,19 @@
 """The output formats, byte by byte and back again. tests/trainers gives them to the trainers' own readers."""
 
+import asyncio
 import json
 import os
 import random
 import struct
-from contextlib import closing
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pyarrow.parquet
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import stream
-from stream import Bin, Bins, RowLayout
-from stream.formats import files_of, format_of, open_writer
-from stream.formats.json_ints import IntLists, int_lists
+from stream import Bin, Bins, RowLayout, Settings, stages
 
 TRL = ["a.jsonl", "a.jsonl.zst", "a.jsonl.gz", "a.jsonl.bz2", "a.jsonl.xz", "a.parquet"]
 SHIFTED = ["a.npy", "a.idx.parquet"]
@@ -140,12 +137,19 @@ def test_the_megatron_index(tmp_path):
 
 
 def write_groups(path, layout, groups):
-    format = format_of(path.name)
-    with closing(open_writer(format, path, layout)) as writer:
+    """Gives the bytes of the output's files."""
+    format = {"a.npy": "nemo", "a.idx.parquet": "bridge"}.get(path.name)
+
+    async def runs():
         for group in groups:
-            writer.write(Bins.join(group))
-        writer.finish()
-    return [file.read_bytes() for file in files_of(format, path)]
+            yield replace(Bins.join(group), layout=layout)
+
+    async def write_all():
+        async for _ in stages.write(runs(), path, Settings(pack_size=layout.pack_size, format=format)):
+            pass
+
+    asyncio.run(write_all())
+    return [file.read_bytes() for file in sorted(path.parent.glob(f"{path.stem}.*"))]
 
 
 def bin_of_ids(*ids):
@@ -187,52 +191,3 @@ def test_bytes_do_not_depend_on_how_bins_are_grouped(tmp_path, name):
     cuts = [0, 1, 2, *sorted(random.Random(0).sample(range(3, len(bins)), 40)), len(bins)]
     groups = [bins[start:end] for start, end in pairwise(cuts)]
     assert write_groups(tmp_path / name, layout, groups) == write_groups(tmp_path / name, layout, [bins])
-
-
-_BOUNDARIES = sorted({max(0, edge + step) for edge in [10**n for n in range(10)] for step in (-1, 0, 1)})
-_TABLE_EDGES = [2**n + step for n in (10, 11, 16, 20) for step in (-101, -100, -1, 0, 1)]
-_NUMBERS = st.sampled_from([-100, *_BOUNDARIES, *_TABLE_EDGES, 2**31 - 1]) | st.integers(0, 3000)
-
-
-def check_text(encoder, rows):
-    values = np.array([number for row in rows for number in row], np.int32)
-    texts = encoder(values, np.cumsum([0, *map(len, rows)]))
-    assert [bytes(text).decode() for text in texts] == [",".join(map(str, row)) for row in rows]
-
-
-@pytest.mark.parametrize("encoder", [IntLists().encode, int_lists()], ids=["numpy", "as built"])
-def test_integer_text_at_each_boundary_as_the_table_grows(encoder):
-    for number in sorted([-100, *_BOUNDARIES, *_TABLE_EDGES, 2**31 - 1]):
-        check_text(encoder, [[number], [-100, number, 0]])
-    check_text(encoder, [range(2**20)])
-
-
-@given(st.lists(st.lists(_NUMBERS, min_size=1, max_size=5), min_size=1, max_size=3))
-def test_integer_text(rows):
-    check_text(IntLists().encode, rows)
-    check_text(int_lists(), rows)
-
-
-@pytest.mark.skipif(os.environ.get("STREAMPACK_EXPECT_BUILD") != "compiled", reason="this build may have no C")
-@pytest.mark.parametrize(("bounds", "room"), [([0, 3], 24), ([2, 1], 24), ([-1], 24), ([0, 2], 23)])
-def test_the_compiled_encoder_keeps_within_its_buffers(bounds, room):
-    from stream.formats import native_ints
-
-    with pytest.raises(ValueError, match="do not fit"):
-        native_ints.encode(np.ones(2, np.int32), np.array(bounds, np.int64), bytearray(room))
-
-
-def test_the_npy_reader_takes_what_numpy_saves_but_runs_nothing(tmp_path):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    path, row = tmp_path / "a.npy", {"input_ids": [1, 2], "loss_mask": [True, False], "seq_start_id": [0]}
-    np.save(path, np.array([row]))
-    assert [each.labels.tolist() for each in stream.BinReader(path)] == [[-100, 2]]
-    np.save(path, np.array([row, MakesAFolder()]))
-    with pytest.raises(stream.DataError, match="mkdir"):
-        list(stream.BinReader(path))
-    assert not (tmp_path / "ran").exists()
-    np.load(path, allow_pickle=True)
-    assert (tmp_path / "ran").exists()

@@ -1,5 +1,6 @@
 """Reading NeMo's pickled `.npy` row by row, from us, from NumPy, and from an enemy."""
 
+import os
 import pickle
 import random
 from contextlib import suppress
@@ -10,7 +11,6 @@ import pytest
 from support import rows
 
 import stream
-from stream.formats.pickled_rows import pickled_rows
 
 
 def some_rows(count, length=5):
@@ -20,16 +20,17 @@ def some_rows(count, length=5):
             "input_ids": [draw.randrange(2 ** draw.choice([8, 16, 31])) for _ in range(length)],
             "loss_mask": [draw.random() < 0.5 for _ in range(length)],
             "seq_start_id": [0],
-            "sources": [{"file": "é.jsonl", "line": number}],
+            "sources": [{"file": "é.jsonl", "line": number, "first_token": 0}],
         }
         for number in range(count)
     ]
 
 
-def unpickled(path, content, count):
-    path.write_bytes(content)
-    with path.open("rb") as file:
-        return list(pickled_rows(file, count))
+def assert_reads_as(expected, path, body):
+    bins = list(stream.BinReader(save(path, body, len(expected))))
+    assert [each.input_ids.tolist() for each in bins] == [row["input_ids"] for row in expected]
+    assert [(each.labels[1:] >= 0).tolist() for each in bins] == [row["loss_mask"][:-1] for row in expected]
+    assert [each.to_dict()["sources"] for each in bins] == [row["sources"] for row in expected]
 
 
 def save(path, body, count=1):
@@ -43,7 +44,7 @@ def save(path, body, count=1):
 @pytest.mark.parametrize(("count", "length"), [(0, 1), (1, 1), (1001, 3), (2, 1001), (3, 30_000)])
 def test_rows_are_those_that_pickle_gives(tmp_path, protocol, count, length):
     expected = some_rows(count, length)
-    assert unpickled(tmp_path / "a", pickle.dumps(np.array(expected, object), protocol), count) == expected
+    assert_reads_as(expected, tmp_path / "a.npy", pickle.dumps(np.array(expected, object), protocol))
 
 
 def test_rows_may_hold_arrays_and_share_their_parts(tmp_path):
@@ -53,7 +54,7 @@ def test_rows_may_hold_arrays_and_share_their_parts(tmp_path):
     stored = [*expected]
     for place, dtype in ((2, ">i4"), (4, "<i8")):
         stored[place] = expected[place] | {"input_ids": np.array(expected[place]["input_ids"], dtype)}
-    assert unpickled(tmp_path / "a", pickle.dumps(np.array(stored, object), 4), 6) == expected
+    assert_reads_as(expected, tmp_path / "a.npy", pickle.dumps(np.array(stored, object), 4))
 
 
 @pytest.mark.parametrize("by_numpy", [False, True])
@@ -67,6 +68,22 @@ def test_the_first_rows_come_before_the_rest_is_read(tmp_path, by_numpy):
     assert rows(islice(stream.BinReader(path), 10)) == whole[:10]
     with pytest.raises(stream.DataError, match="row 14"):
         list(stream.BinReader(path))
+
+
+def test_the_npy_reader_takes_what_numpy_saves_but_runs_nothing(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    path, row = tmp_path / "a.npy", {"input_ids": [1, 2], "loss_mask": [True, False], "seq_start_id": [0]}
+    np.save(path, np.array([row]))
+    assert [each.labels.tolist() for each in stream.BinReader(path)] == [[-100, 2]]
+    np.save(path, np.array([row, MakesAFolder()]))
+    with pytest.raises(stream.DataError, match="mkdir"):
+        list(stream.BinReader(path))
+    assert not (tmp_path / "ran").exists()
+    np.load(path, allow_pickle=True)
+    assert (tmp_path / "ran").exists()
 
 
 class Calls:
