@@ -87,7 +87,8 @@ def bin_of(row: dict[str, Any]) -> Bin:
     _require(ids.ndim == 1 and len(ids) > 0 and ids.min() >= 0, "it is empty or has a negative id")
     _require(lengths.sum() == len(ids) and lengths.min() > 0, "its sequence lengths do not add up to its tokens")
     real = np.array(row.get("real_lengths", lengths), np.int32)
-    _require(real.shape == lengths.shape and ((real > 0) & (real <= lengths)).all(), "its real lengths are wrong")
+    if "real_lengths" in row:
+        _require(real.shape == lengths.shape and ((real > 0) & (real <= lengths)).all(), "its real lengths are wrong")
     if "seq_start_id" in row:
         mask = np.roll(shifted, 1)
         # The format does not say whether a first token is trained. It reads as trained if all the others are.
