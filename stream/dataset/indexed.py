@@ -13,7 +13,7 @@ from typing import Any, SupportsIndex, TypeVar
 
 from stream.dataset.cache import DiskCache
 from stream.dataset.outputs import SingleFile, bin_files
-from stream.dataset.random_access import IndexedFile, IndexedPart
+from stream.dataset.random_access import IndexedFile, IndexedPart, Piece
 from stream.errors import DataError, SettingsError
 from stream.formats.reading import Block, Blocks, read_errors
 from stream.model.bins import Bin
@@ -53,16 +53,16 @@ class BinDataset:
         name = name if is_url(name) else os.fspath(Path(name).absolute())
         self._cache = DiskCache(Path(cache_dir or cache_folder() / "parts").expanduser().absolute(), cache_bytes)
         self._held = _Held()
-        self._files: list[IndexedPart | IndexedFile] = []
+        self._pieces: list[Piece] = []
         sizes = []
         for file in bin_files(name, split, allow_unfinished=allow_unfinished):
             if isinstance(file, SingleFile):
-                self._files.append(IndexedFile(file))
+                self._pieces.append(IndexedFile(file))
                 sizes.append(self._use(0, None, lambda blocks: blocks.bins))
             else:
-                self._files.append(IndexedPart(file))
+                self._pieces.append(IndexedPart(file))
                 sizes.append(file.count())
-        _warn_of_small_cache(name, self._files, cache_bytes)
+        _warn_of_small_cache(name, self._pieces, cache_bytes)
         self._starts = [0, *accumulate(sizes)]
 
     def __len__(self) -> int:
@@ -82,21 +82,20 @@ class BinDataset:
         try:
             return last[1].decode(row - last[1].rows.start)
         except Exception:  # A `with` around each bin would slow the reading of short ones.
-            file = self._files[number].file
-            with read_errors(file.format, file.name, row + 1):
+            with read_errors(self._pieces[number].format, self._pieces[number].name, row + 1):
                 raise
 
     def _use(self, number: int, row: int | None, use: Callable[[Blocks], Result], *, again: bool = True) -> Result:
         if self._held.process != os.getpid():  # Another thread may have had its lock at the fork.
             self._held = _Held()
-        indexed = self._files[number]
+        piece = self._pieces[number]
         try:
-            with read_errors(indexed.file.format, indexed.file.name, row):
-                return use(self._held.get(number) or self._held.add(number, indexed.open(self._cache)))
+            with read_errors(piece.format, piece.name, row):
+                return use(self._held.get(number) or self._held.add(number, piece.open(self._cache)))
         except DataError:
             self._held.drop(number)
             # The damage may be to what is in the cache.
-            if not (again and indexed.cache_key and self._cache.discard(indexed.cache_key)):
+            if not (again and piece.cache_key and self._cache.discard(piece.cache_key)):
                 raise
         return self._use(number, row, use, again=False)
 
@@ -135,10 +134,10 @@ class _Held:
                 self._weight -= blocks.weight + _LEAST_WEIGHT
 
 
-def _warn_of_small_cache(location: str, files: list[IndexedPart | IndexedFile], cache_bytes: int) -> None:
+def _warn_of_small_cache(location: str, pieces: list[Piece], cache_bytes: int) -> None:
     # A token takes a little over a byte in a copy.
-    needed = sum(each.file.part.tokens * 1.2 for each in files if isinstance(each, IndexedPart) and each.needs_copy)
-    if needed > cache_bytes and len(files) > 1:
+    needed = sum(each.file.part.tokens * 1.2 for each in pieces if isinstance(each, IndexedPart) and each.needs_copy)
+    if needed > cache_bytes and len(pieces) > 1:
         log.warning(
             "%s: its parts have no index, and their copies take about %.3g GB, more than cache_bytes, so a shuffled "
             "order will be very slow; raise that, or pack the folder into a new one",

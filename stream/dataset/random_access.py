@@ -30,23 +30,23 @@ class IndexedPart:
     """Its manifest says whether it has an index, so nothing is read before `open`."""
 
     def __init__(self, file: FolderPart) -> None:
-        self.file = file
+        self.file, self.name, self.format = file, file.name, file.format
         has_index = file.part.index_crc is not None
         self.cache_key = None if has_index else _key([each.sha256 for each in file.part.files])
         self.needs_copy = not has_index and FORMATS[file.format].can_stream
 
     def open(self, cache: DiskCache) -> Blocks:
-        format, part = self.file.format, self.file.part
+        part = self.file.part
         files = [ranges_of(f"{self.file.location}/{each.name}", each.bytes) for each in part.files]
         if self.cache_key is None:
-            blocks = open_blocks(format, files)
+            blocks = open_blocks(self.format, files)
             if blocks is None or blocks.index is None or blocks.index.seal != part.index_crc:
-                raise DataError("its checksum is not the one recorded", self.file.name)
+                raise DataError("its checksum is not the one recorded", self.name)
         elif self.needs_copy:
             blocks = _opened("jsonl", [CachedFile(cache, self.cache_key, self._prepare)])
         else:
             stored = CachedFile(cache, self.cache_key, self._prepare)
-            blocks = _opened(format, files, decode_index(stored.read(0, stored.size)))
+            blocks = _opened(self.format, files, decode_index(stored.read(0, stored.size)))
         self.file.require_count(blocks.bins)
         return blocks
 
@@ -54,7 +54,7 @@ class IndexedPart:
         with checked_files(open_store(self.file.location), self.file.location, self.file.part.files) as paths:
             if self.needs_copy:
                 _write_copy(self.file, paths[0], entry)
-            elif index := scan_file(self.file.format, paths[0]):
+            elif index := scan_file(self.format, paths[0]):
                 entry.write(encode_index(index))
 
 
@@ -62,7 +62,7 @@ class IndexedFile:
     """It has no manifest, so it is held to being the file that it was when this was made."""
 
     def __init__(self, file: SingleFile) -> None:
-        self.file = file
+        self.file, self.name, self.format = file, file.name, file.format
         self.cache_key: str | None = None
         self._index: Index | None = None
         with read_errors(file.format, file.name):
@@ -74,14 +74,17 @@ class IndexedFile:
 
     def open(self, cache: DiskCache) -> Blocks:
         if self.cache_key is None:
-            return _opened(self.file.format, self._ranges, self._index)
+            return _opened(self.format, self._ranges, self._index)
         return _opened("jsonl", [CachedFile(cache, self.cache_key, self._copy)])
 
     def _copy(self, entry: IO[bytes]) -> None:
         with self.file.on_disk() as path:
             _write_copy(self.file, path, entry)
-        with io_errors(self.file.name, "read it"):
+        with io_errors(self.name, "read it"):
             self._ranges[0].read(0, min(self._ranges[0].size, 1))  # This fails if another file was copied.
+
+
+Piece = IndexedPart | IndexedFile
 
 
 def _key(identity: object) -> str:
