@@ -3,6 +3,7 @@
 import shutil
 import struct
 import tempfile
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -27,7 +28,9 @@ _TYPES: dict[int, Any] = {4: np.int32, 8: np.uint16}
 _SMALL_VOCABULARY = 65_500
 # In an object store, an index of up to this size is fetched whole, which saves three requests for each bin.
 _HELD_INDEX_BYTES = 8 << 20
-_LARGEST_BLOCK = 256
+# The most bins in a block, and the most bytes of tokens unless it is a single bin.
+_BLOCK_BINS = 256
+_BLOCK_BYTES = 1 << 18
 
 
 class Writer:
@@ -88,7 +91,7 @@ def scan(path: Path) -> Index:
 
 
 class _Documents:
-    """A block is a run of bins whose entries in the `.idx` are read together. Each bin's tokens are read alone."""
+    """A block is any run of bins, since each has a checksum of its own."""
 
     def __init__(self, files: list[Ranges], index: Index | None) -> None:
         self._tokens, self._table, self.index = files[0], files[1], index
@@ -105,19 +108,34 @@ class _Documents:
         if self._bounds(0, 1) + self._bounds(self.bins, 1) != [0, self._sequences]:
             raise ValueError("its index is damaged")
         if self.bins:  # Its last bin shows whether the two files belong together.
-            self._block(range(self.bins - 1, self.bins))
+            self._locate(self.bins - 1, 1)
         elif self._tokens.size:
             raise ValueError("it has more tokens than its index lists")
 
     def from_row(self, row: int) -> Iterator[Block]:
         """Blocks double in size, so one bin costs little, and so does each of many."""
-        size = 1
-        while rows := range(row, min(row + size, self.bins)):
-            yield self._block(rows)
-            row, size = rows.stop, min(2 * size, _LARGEST_BLOCK)
+        most = 1
+        while row < self.bins:
+            yield (block := self._block(row, min(most, self.bins - row)))
+            row, most = block.rows.stop, min(2 * len(block.rows), _BLOCK_BINS)
 
-    def _block(self, rows: range) -> Block:
-        bounds = self._bounds(rows.start, len(rows) + 1)
+    def _block(self, row: int, most: int) -> Block:
+        bounds, starts, lengths = self._locate(row, most)
+        count = max(1, bisect_right(starts, starts[0] + _BLOCK_BYTES) - 1)
+        tokens = memoryview(self._tokens.read(starts[0], starts[count]))
+
+        def decode(place: int) -> Bin:
+            ids = np.frombuffer(tokens[starts[place] - starts[0] : starts[place + 1] - starts[0]], self._type)
+            packed = bin_of({"input_ids": ids, "seq_lengths": lengths[bounds[place] : bounds[place + 1]]})
+            if self.index is not None:
+                self.index.require(row + place, crc_of(packed.input_ids, packed.seq_lengths))
+            return packed
+
+        return Block(range(row, row + count), decode)
+
+    def _locate(self, row: int, count: int) -> tuple[list[int], list[int], Any]:
+        """The edges of `count` bins among their sequences, their edges in the `.bin`, and the sequences' lengths."""
+        bounds = self._bounds(row, count + 1)
         first, last = bounds[0], bounds[-1]
         if not 0 <= first < last <= self._sequences or bounds != sorted(bounds):
             raise ValueError("its index is damaged")
@@ -126,16 +144,8 @@ class _Documents:
         sizes = np.multiply(lengths, self._type.itemsize, dtype=np.int64)
         if (pointers[1:] - pointers[:-1]).tobytes() != sizes.tobytes() or (first == 0 and pointers[0] != 0):
             raise ValueError("its index points to the wrong tokens")
-
-        def decode(place: int) -> Bin:
-            start, end = bounds[place] - first, bounds[place + 1] - first
-            ids = np.frombuffer(self._tokens.read(pointers.item(start), pointers.item(end)), self._type)
-            packed = bin_of({"input_ids": ids, "seq_lengths": lengths[start:end]})
-            if self.index is not None:
-                self.index.require(rows[place], crc_of(packed.input_ids, packed.seq_lengths))
-            return packed
-
-        return Block(rows, decode)
+        edges = [bound - first for bound in bounds]
+        return edges, [pointers.item(edge) for edge in edges], lengths
 
     def _bounds(self, row: int, count: int) -> list[int]:
         """The number of the first sequence of each of `count` bins."""

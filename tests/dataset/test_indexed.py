@@ -193,6 +193,12 @@ def test_no_damaged_byte_of_a_lone_megatron_index_gives_other_sequences():
     assert refusals > 0.9 * len(whole)
 
 
+def test_megatron_documents_of_very_different_lengths_come_back():
+    documents = [[number] * length for number, length in enumerate([3] * 600 + [100_000, 1, 40_000, 40_000] + [2] * 9)]
+    stream.pack_to_file_sync([{"input_ids": ids} for ids in documents], "a.bin")
+    assert sequences(stream.BinReader("a.bin")) == sequences(stream.BinDataset("a.bin")) == documents
+
+
 @pytest.mark.parametrize("count", [0, 14])
 def test_tokens_that_a_megatron_index_does_not_list_are_refused(count):
     stream.pack_to_file_sync(records(count), "a.bin", **OPTIONS)
