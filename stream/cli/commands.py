@@ -183,7 +183,7 @@ def inspect(**flags: Any) -> None:
 def verify(output: str) -> None:
     """Check a folder's checksums, counts and rows, and that every shard is there and finished. Or check one file."""
     from stream.dataset.folder import Folder
-    from stream.dataset.reader import is_folder
+    from stream.dataset.outputs import is_folder
     from stream.dataset.verify import check_file, find_faults
 
     if not is_folder(output):

@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 
-from stream.dataset.outputs import bin_files, is_folder
+from stream.dataset.outputs import bin_files
 from stream.errors import SettingsError
 from stream.model.bins import Bin
 from stream.settings import PathLike
-
-__all__ = ["BinReader", "is_folder"]
 
 log = logging.getLogger("stream")
 

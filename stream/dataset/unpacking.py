@@ -9,8 +9,8 @@ from stream.dataset.packed_inputs import PackedInput
 from stream.errors import BadRecord
 from stream.formats import FORMATS
 from stream.model.sources import Source
-from stream.parsing.input_ids import has_mask, read_input_ids
 from stream.parsing.parser import decode_record
+from stream.parsing.shapes.input_ids import has_mask, read_input_ids
 from stream.reading.frames import FrameSource, capped
 from stream.reading.framing import Frames, FrameStream, Raw
 from stream.reading.objects import numbered

@@ -7,7 +7,7 @@ from typing import Any
 
 from stream.dataset.unpacking import UnpackingSource
 from stream.parsing.parser import Opening
-from stream.parsing.preparing import first_opening
+from stream.parsing.prepare import first_opening
 from stream.parsing.shapes import keys_to_read, kind_of_item
 from stream.reading.framing import Raw
 from stream.reading.objects import numbered, to_raw

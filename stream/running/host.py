@@ -47,6 +47,8 @@ class Host:
     on_commit: Callable[[Any], object] | None = None
     # The threads that the run has started. They may outlast its result by a batch.
     jobs: list[Job[Any]] = field(default_factory=list)
+    # The tokenizers that the run has loaded for itself, which are released once its threads have ended.
+    loaded: "list[Tokenizer]" = field(default_factory=list)
 
     def start(self, name: str, work: Callable[[], Result]) -> Job[Result]:
         with stopped_by(lambda: self.stop.is_set):
@@ -57,10 +59,13 @@ class Host:
         """Wait for the run's threads, including those that the first one starts meanwhile."""
         for job in self.jobs:
             job.join()
+        while self.loaded:
+            self.loaded.pop().release()
 
     async def ended(self) -> None:
         for job in self.jobs:
             await job.joined()
+        self.join()
 
     async def stop_and_wait(self) -> None:
         import anyio

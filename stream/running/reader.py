@@ -4,7 +4,7 @@ from contextlib import closing
 from typing import Any
 
 from stream.model.batches import Batch
-from stream.parsing.preparing import first_opening
+from stream.parsing.prepare import first_opening
 from stream.planning.first_record import frame_source
 from stream.planning.plan import Plan
 from stream.planning.source import SourcePlan

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from stream.errors import SettingsError
 from stream.formats import layout_for, room_for
 from stream.model.batches import Batch, Origin, source_number
-from stream.parsing.holding_out import with_held_out
-from stream.parsing.keeping import with_sources
+from stream.parsing.kept_fields import with_sources
 from stream.parsing.normalizer import Normalizer
 from stream.parsing.parser import Parser, opening_of
-from stream.parsing.plain_texts import ModelFacts
-from stream.parsing.preparing import first_opening, prepared
+from stream.parsing.prepare import first_opening, prepared
+from stream.parsing.shapes.reader import ModelFacts
+from stream.parsing.validation_split import with_held_out
 from stream.settings import Settings, Shape
-from stream.tokenizer.template_files import find_templates
+from stream.tokenizer.template_files import read_templates
 
 if TYPE_CHECKING:
     from stream.tokenizer.tokenizer import Tokenizer
@@ -106,7 +106,7 @@ def _prepared(settings: Settings, raw: Batch[Any]) -> list[Batch[Any]]:
 
 def _model_facts(load: Callable[[], "Tokenizer | None"], settings: Settings) -> ModelFacts:
     tokenizer = load()
-    return ModelFacts(bool(find_templates(tokenizer, settings)), tokenizer.special) if tokenizer else ModelFacts()
+    return ModelFacts(bool(read_templates(tokenizer.files, settings)), tokenizer.special) if tokenizer else ModelFacts()
 
 
 def _parsed(parser: Parser, settings: Settings, batch: Batch[Any]) -> Iterator[Batch[Any]]:

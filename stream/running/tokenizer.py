@@ -9,7 +9,7 @@ from stream.settings import Settings
 from stream.stored.manifest import is_complete
 from stream.stored.state import TokenizerFacts, tokenizer_change
 from stream.threads import Job
-from stream.tokenizer.loading import begin_loading, load_tokenizer
+from stream.tokenizer.loading import load_tokenizer
 from stream.tokenizer.model_files import ModelFiles, find_model_files
 from stream.tokenizer.template_files import read_templates, template_fingerprint
 
@@ -46,19 +46,20 @@ class RunTokenizer:
 
     def begin_loading(self) -> "Job[Tokenizer | None]":
         if self._loading is None:
-            loading = self._host.tokenizer or begin_loading(self._plan.settings)
-            self._loading = Job("load", lambda: self._checked(loading.result()))
-            self._host.jobs += loading, self._loading
+            self._loading = Job("load", self._load)
+            self._host.jobs.append(self._loading)
         return self._loading
 
     def get(self) -> "Tokenizer | None":
         """Blocks while it loads."""
         return self.begin_loading().result()
 
-    def _checked(self, tokenizer: "Tokenizer | None") -> "Tokenizer | None":
-        settings = self._plan.settings
-        if tokenizer and not tokenizer.serves(settings):
-            tokenizer = load_tokenizer(settings)  # The host began before the plan had filled them in.
+    def _load(self) -> "Tokenizer | None":
+        settings, begun = self._plan.settings, self._host.tokenizer
+        tokenizer = begun.result() if begun else None
+        # The host may have begun before the plan had filled in the settings.
+        if not (tokenizer and tokenizer.serves(settings)) and (tokenizer := load_tokenizer(settings)):
+            self._host.loaded.append(tokenizer)
         if self._needs_facts:
             self.accept(identity_of(tokenizer, settings))
         return tokenizer

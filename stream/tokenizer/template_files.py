@@ -16,10 +16,6 @@ DEFAULT = "default"
 TOOL_USE = "tool_use"
 
 
-def find_templates(tokenizer: "Tokenizer", settings: Settings) -> dict[str, str]:
-    return read_templates(tokenizer.files, settings)
-
-
 def read_templates(files: ModelFiles, settings: Settings) -> dict[str, str]:
     """The texts of the default template and of the one for records with tools, as far as they exist."""
     if settings.chat_template is not None:
@@ -30,7 +26,7 @@ def read_templates(files: ModelFiles, settings: Settings) -> dict[str, str]:
 
 def template_fingerprint(tokenizer: "Tokenizer", settings: Settings) -> str | None:
     """A digest of the templates that the run would use, if it has any."""
-    templates = find_templates(tokenizer, settings)
+    templates = read_templates(tokenizer.files, settings)
     return hashlib.sha256(json.dumps(templates).encode()).hexdigest() if templates else None
 
 

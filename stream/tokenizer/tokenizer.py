@@ -57,6 +57,12 @@ class Tokenizer:
         """Another process loads its own."""
         return Tokenizer, (self._settings,)
 
+    def release(self) -> None:
+        """Free its tables, once no thread uses it. Otherwise they would wait for Python's rare full collections."""
+        vars(self.engine).clear()
+        self._reference.cache_clear()
+        vars(self).clear()
+
     def serves(self, settings: Settings) -> bool:
         """Whether it is what `settings` would load, the EOS apart."""
         return settings.engine in ("auto", self.engine.name) and settings.add_tokens == self._settings.add_tokens

@@ -63,8 +63,7 @@ def test_the_fast_engine_is_chosen_for_gpt2_and_is_exact():
 
 
 def test_fusing_the_digit_split_changes_no_id():
-    # Beside tokenizers 1.x the fused split does not know the digits of Unicode 17, and `auto` does not choose it.
-    alphabet = " \n\r\t\x85\xa0\u180e'sa1½٣.é" + "\U00011de0" * (not COMPILES)
+    alphabet = " \n\r\t\x85\xa0\u180e'sa1½٣.é\U00011de0"
     check_fastokens("HuggingFaceTB/SmolLM2-135M-Instruct", alphabet, 12, engine="fastokens")
 
 

@@ -16,7 +16,7 @@ from stream.errors import BadRecord, SettingsError, printable, unless_ignored, w
 from stream.model.records import Chat, Message
 from stream.parsing.token_finder import TokenFinder
 from stream.settings import Settings
-from stream.tokenizer.template_files import DEFAULT, TOOL_USE, find_templates
+from stream.tokenizer.template_files import DEFAULT, TOOL_USE, read_templates
 from stream.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger("stream")
@@ -111,7 +111,7 @@ def _without_ending(message: Message, eos: str) -> Message:
 
 
 def _load_templates(tokenizer: Tokenizer, settings: Settings, variables: dict[str, Any]) -> dict[str, Template]:
-    sources = find_templates(tokenizer, settings)
+    sources = read_templates(tokenizer.files, settings)
     if not sources:
         raise SettingsError(f"{tokenizer.files.name} has no chat template; name one with --chat-template")
     templates = {name: Template(source, variables, settings.date) for name, source in sources.items()}

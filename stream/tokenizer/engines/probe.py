@@ -28,7 +28,7 @@ _PROBES = [
 
 def probed_fastokens(definition: Definition) -> tuple[FastokensEngine, IdFacts]:
     """Raises unless fastokens gives the ids of tokenizers, which is loaded only if no earlier run has found out."""
-    has_new_digits = installed_version("tokenizers").startswith(("0.22.2", "0.23"))
+    has_new_digits = installed_version("tokenizers").startswith(("0.22.2", "0.23", "1."))
     adapted, texts = definition.for_fastokens(has_new_digits=has_new_digits), _texts(definition)
     file = VerdictFile(_key([definition, adapted], texts))
     if isinstance(verdict := file.read(), str):
