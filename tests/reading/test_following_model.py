@@ -11,11 +11,9 @@ from pathlib import Path
 
 import pytest
 from feed_kit import Follower, finish, lines, packed, replace, write
-from support import wait_until
+from support import run, wait_until
 
 import stream
-from stream.dataset.folder import Folder
-from stream.dataset.verify import find_faults
 from stream.reading import reader
 from stream.reading.following import feed as following
 from stream.reading.following import identity, probing
@@ -122,9 +120,9 @@ class Feed:
     def settle(self, then_leave=False):
         self.start_all()
         runs = list(self.runs.values())
-        wait_until(lambda: sum(run.looks_again(1) for run in runs) >= len(self.written))
-        for run in runs:
-            run.looks_again(8)
+        wait_until(lambda: sum(follower.looks_again(1) for follower in runs) >= len(self.written))
+        for follower in runs:
+            follower.looks_again(8)
         if then_leave:
             self.random.choice([self.stop, self.stop, self.kill, lambda: None, lambda: None, lambda: None])()
 
@@ -159,8 +157,8 @@ def test_no_record_is_silently_lost_or_doubled(seed, tmp_path, monkeypatch):
     except stream.DataError as error:
         assert re.search("deleted before|replaced|may be", str(error))
     finally:
-        for run in feed.runs.values():
-            run.__exit__()
+        for follower in feed.runs.values():
+            follower.__exit__()
     try:  # A stop that came only from a listing in the middle of a move is over now.
         for options in feed.options:
             finish(**options)
@@ -172,4 +170,4 @@ def test_no_record_is_silently_lost_or_doubled(seed, tmp_path, monkeypatch):
         print("stopped:", error)
     else:
         assert packed() == feed.written
-        assert not list(find_faults(Folder.open("out")))
+        assert run("verify", "out").returncode == 0

@@ -2,38 +2,17 @@
 
 import csv
 import json
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from public_kit import assistant, chat, packed, shown, user
+from input_samples import FIRST, LIST_FILES, PAIRS, SECOND, TURNS, WHOLE
+from public_kit import assistant, chat, manifest_of, options_of, packed, shown, user
 from support import jsonl
 
 import stream
-from stream.parsing.shapes import keys_to_read, kind_of_item
-from stream.reading.framing import Framer
-
-TURNS = [user("A hill?"), assistant("Brocken."), user("How high?"), assistant("1141 m.")]
-PAIRS = [{"prompt": "A hill?", "completion": "Brocken."}, {"prompt": "How high?", "completion": "1141 m."}]
-FIRST, SECOND = "user: A hill?¶\nassistant: «Brocken.¶»\n", "user: How high?¶\nassistant: «1141 m.¶»\n"
-WHOLE = FIRST + SECOND
-FILES = {
-    "lines-of-turns": (jsonl([TURNS, TURNS[:2]]), [WHOLE, FIRST]),
-    "one-list-of-turns": (json.dumps(TURNS).encode(), [WHOLE]),
-    "indented-lists-of-turns": (json.dumps(TURNS, indent=1).encode() * 2, [WHOLE] * 2),
-    "a-turn-on-each-line": (json.dumps(TURNS).replace("}, ", "},\n").encode(), [WHOLE]),
-    "a-list-of-lists": (json.dumps([TURNS, PAIRS], indent=1).encode(), [WHOLE] * 2),
-    "lines-of-pairs": (jsonl([PAIRS[:1], PAIRS]).replace(b"\n", b"\r\n\r\n"), [FIRST, WHOLE]),
-    "lines-of-lists": (jsonl([[list(pair.values()) for pair in PAIRS]]), [WHOLE]),
-    "an-array-on-one-line": (jsonl([PAIRS]), [FIRST, SECOND]),
-    "indented-arrays": ((json.dumps(PAIRS, indent=1) + "\n").encode() * 2, [FIRST, SECOND] * 2),
-    "arrays-of-chats": (jsonl([[chat(*TURNS)] * 2] * 2), [WHOLE] * 4),
-    "arrays-of-pairs-with-ids": (jsonl([[pair | {"id": 1} for pair in PAIRS]] * 2), [FIRST, SECOND] * 2),
-    "long-arrays-of-pairs": (jsonl([PAIRS * 51, PAIRS]), [FIRST, SECOND] * 52),
-}
 
 
 @pytest.fixture(autouse=True)
@@ -47,25 +26,11 @@ def sheet(rows):
     return "in.csv"
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", LIST_FILES)
 def test_a_list_is_a_conversation_or_holds_the_records(name):
-    content, expected = FILES[name]
+    content, expected = LIST_FILES[name]
     Path("in").write_bytes(content)
     assert packed("in").shown() == expected
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_how_the_bytes_come_does_not_matter(name):
-    content, expected = FILES[name]
-
-    def records(chunks):
-        framer = Framer("in", 1 << 20, kind_of=partial(kind_of_item, stream.Settings()))
-        return [each for frames in framer.all_frames(iter(chunks)) for each in zip(*frames[:2], strict=True)]
-
-    whole = records([content])
-    assert len(whole) == len(expected)
-    for size in (1, 7, 64):  # An empty chunk says that the source is idle.
-        assert records(each for at in range(0, len(content), size) for each in (content[at : at + size], b"")) == whole
 
 
 @pytest.mark.parametrize(("name", "more"), [("in.json", {}), ("in.jsonl", {"id": 1})])
@@ -105,10 +70,18 @@ def test_a_question_and_its_answer_are_read_from_any_file(keys):
         assert packed(source).shown() == ["user: Half of 8?¶\nassistant: «4¶»\n"]
 
 
-@pytest.mark.parametrize("keys", [["text"], ["messages"], ["prompt", "completion"], ["chosen"]])
-def test_the_columns_of_a_checksum_do_not_grow_with_the_looser_names(keys):
-    settings = stream.Settings()
-    assert keys_to_read(settings, [*keys, "question", "answer", "dialog"])[0] == keys_to_read(settings, [])[0]
+@pytest.mark.parametrize(
+    ("record", "options"),
+    [({"text": "a"}, {}), (chat(*TURNS), {}), (PAIRS[0], {}), ({"chosen": TURNS}, {"train_on": "chosen"})],
+)
+def test_the_checksum_of_a_table_leaves_out_the_columns_of_looser_names(record, options):
+    def checksum(cell):
+        looser = dict.fromkeys(["question", "answer", "dialog"], cell)
+        pq.write_table(pa.Table.from_pylist([record | looser]), "in.parquet")
+        stream.pack_to_folder_sync("in.parquet", cell, **options_of(**options))
+        return manifest_of(cell)["inputs"][0]["crc"]
+
+    assert checksum("one") == checksum("other") != 0
 
 
 @pytest.mark.parametrize("listed", [list, lambda items: np.array(items, object)], ids=["python", "numpy"])

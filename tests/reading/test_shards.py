@@ -5,11 +5,9 @@ from pathlib import Path
 
 import pytest
 from folder_kit import OPTIONS, interrupted, pack
-from support import jsonl, of_lengths, sequences
+from support import jsonl, of_lengths, run, sequences
 
 import stream
-from stream.dataset.folder import Folder
-from stream.dataset.verify import find_faults
 
 pytestmark = pytest.mark.usefixtures("folder_inputs")
 
@@ -30,7 +28,8 @@ def test_shards_that_interleave_a_file_must_read_the_same_one():
 
     pack("streams", source=records, shard="0/2")
     pack("streams", source=records[::-1], shard="1/2")
-    assert "did not read the same records" in Folder.open("streams").problems[0]
+    with pytest.raises(stream.DataError, match="did not read the same records"):
+        stream.BinReader("streams")
 
 
 def test_a_repair_moves_no_file_between_shards():
@@ -42,7 +41,7 @@ def test_a_repair_moves_no_file_between_shards():
         pack(source="ids", on_error="fail", shard="1/2")
     Path("ids/b").write_bytes(jsonl(of_lengths(*[16] * 6)))
     assert [pack(source="ids", on_error="fail", shard=(shard, 2)).records_packed for shard in (0, 1)] == [5, 6]
-    assert not list(find_faults(Folder.open("out")))
+    assert run("verify", "out").returncode == 0
 
 
 @pytest.mark.parametrize("shards", [2, 3, 7, 40])
@@ -50,12 +49,13 @@ def test_shards_together_hold_the_sequences_of_one_run(shards):
     expected = sorted(sequences(stream.pack("in", **OPTIONS)))
     for shard in range(shards):
         if shard == 1:
-            assert Folder.open("out").problems[0].startswith(f"of {shards} shards, these are missing: 1")
+            with pytest.raises(stream.DataError, match=f"of {shards} shards, these are missing: 1"):
+                stream.BinReader("out")
             interrupted(1, shard=(shard, shards))
             with pytest.raises(stream.DataError, match=f"shard 1/{shards} is unfinished"):
                 stream.BinReader("out")
         pack(shard=(shard, shards))
-    assert not list(find_faults(Folder.open("out")))
+    assert run("verify", "out").returncode == 0
     assert sorted(sequences(stream.BinReader("out"))) == expected
 
 

@@ -2,60 +2,27 @@
 
 import bz2
 import codecs
-import csv
 import gzip
-import io
 import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from input_samples import CELLS, PROSE, SHEETS, sheet
 from public_kit import TEMPLATE, assistant, user
 from support import jsonl, rows, run, sequences, texts_of
 
 import stream
-from stream.planning.first_record import frame_source
 
-TEXTS = ["plain", 'a, "b"; c\td', "two\nlines", " é 日本 ", "=1+1", "007"]
 BYTES = {"tokenizer": "bytes", "pack_size": 256, "strategy": "sequential"}
 
 
-def sheet(table, delimiter=",", **options):
-    csv.writer(text := io.StringIO(), delimiter=delimiter, **{"lineterminator": "\n"} | options).writerows(table)
-    return text.getvalue().encode()
-
-
-TABLE = [["id", "text", "note"], *([number, text, ""] for number, text in enumerate(TEXTS))]
-SAVED = {
-    "a.csv": sheet(TABLE),
-    "semicolons.csv": sheet(TABLE, ";"),
-    "tabs.csv": sheet(TABLE, "\t"),
-    "a.tsv": sheet(TABLE, "\t"),
-    "WINDOWS.CSV": codecs.BOM_UTF8 + sheet(TABLE).replace(b"\n", b"\r\n"),
-    "old-mac.csv": sheet(TABLE).replace(b"\n", b"\r"),
-    "quoted.csv": sheet(TABLE, quoting=csv.QUOTE_ALL).rstrip(),
-    "capitals.csv": sheet([["ID", " Text ", "Note"], *TABLE[1:]]),
-    "empty-rows.csv": sheet([[], ["", "", ""], *TABLE[:3], [], ["", "", ""], *TABLE[3:], ["", "", ""]]),
-    "empty-columns.csv": sheet([["", *row, "", ""] for row in TABLE]),
-    "hint.csv": b"sep=;\n" + sheet(TABLE, ";"),
-    "title.csv": sheet([["Our texts, 2026", "", ""], ["Exported", "today"], [], *TABLE], ";"),
-    "one-column.csv": sheet([row[1:2] for row in TABLE]),
-    "one-column-semicolons.csv": sheet([["A title"], *(row[1:2] for row in TABLE)], ";"),
-    "joined.csv": sheet(TABLE[:3]) + codecs.BOM_UTF8 + sheet(TABLE[:1] + TABLE[3:]),
-    "joined-reordered.csv": sheet(TABLE[:3]) + sheet(row[1:] + row[:1] for row in TABLE[:1] + TABLE[3:]),
-    "a.csv.gz": gzip.compress(sheet(TABLE)),
-    "latin-1-elsewhere.csv": sheet(TABLE).replace(b",\n", b",\xe9\n"),
-}
-
-
-@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("name", SHEETS)
 def test_a_table_as_it_is_saved(file, name):
-    assert texts_of(file(SAVED[name], name)) == TEXTS
+    assert texts_of(file(SHEETS[name], name)) == CELLS
 
 
 def test_titles_are_counted_and_records_have_their_own_lines(file):
-    packing = stream.pack(file(SAVED["title.csv"], "a.csv"), keep="ID", **BYTES)
+    packing = stream.pack(file(SHEETS["title.csv"], "a.csv"), keep="ID", **BYTES)
     [packed] = packing
     assert [(each.line, each.kept["ID"]) for each in packed.sources[2:4]] == [(7, "2"), (9, "3")]
     assert packing.stats.records_dropped == {"title": 2}
@@ -145,7 +112,6 @@ def test_a_cell_may_be_larger_than_the_csv_modules_own_limit(file):
     assert texts_of(file(sheet([["text", "id"], ["a\n" * 200_000, 1]]), "a.csv")) == ["a\n" * 200_000]
 
 
-PROSE = "\nOne line\n  and {another}\n \n\nSecond\u2028é\n"
 UNITS = {
     None: ["One line\n  and {another}\n \n\nSecond\u2028é"],
     "line": ["One line", "  and {another}", "Second\u2028é"],
@@ -208,24 +174,6 @@ def test_a_folder_asks_about_compressed_ones_too_unless_they_hold_json(file, tmp
 def test_a_set_of_paths_is_read_in_one_order(file):
     names = list("abcdefghij")
     assert texts_of({file(name.encode(), f"{name}.txt") for name in names}) == names
-
-
-@given(st.sampled_from([*list(SAVED)[:-2], "a.txt"]), st.integers(1, 40))
-def test_where_the_chunks_are_cut_never_matters(name, size):
-    content = SAVED.get(name, PROSE.replace("\n", "\r\n").encode()) * 5
-
-    def records(step):
-        framer = frame_source(stream.Settings(txt_record="paragraph")).framer(name)
-        frames = framer.all_frames(content[start : start + step] for start in range(0, len(content), step))
-        found = []
-        try:
-            for each in frames:
-                found += [(line, getattr(raw, "detail", raw)) for line, raw in zip(*each[:2], strict=True)]
-        except stream.DataError as error:
-            found.append(str(error))
-        return found
-
-    assert records(size) == records(len(content))
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,16 @@ import signal
 import threading
 import time
 import zlib
-from contextlib import closing, suppress
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain, repeat
 
 import pytest
 from scale_kit import FLAGS, OPTIONS, command, free_port, lines, parquet, read, texts, texts_in
-from support import needs, started
+from support import needs, own_threads, started, wait_until
 
 import stream
-from stream.storage import buckets, remote, remote_listing, remote_ranges, retry
+from stream.storage import buckets, retry
 
 needs("aiohttp")
 
@@ -139,18 +139,24 @@ def test_a_drop_is_resumed_where_no_etag_vouches_for_the_rest(site, mirrors, has
     assert read(site.url) == TEXTS
 
 
-def test_ranges_from_several_mirrors_are_checked_against_one_copy(site, monkeypatch):
-    monkeypatch.setattr(buckets, "BLOCK_BYTES", 4000)
-    with remote_ranges.open_remote(*remote_listing.list_remote(site.url)) as file:
-        start = file.read(1500)
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_ranges_from_several_mirrors_are_checked_against_one_copy(site, monkeypatch, is_replaced):
+    def after_the_footer():
+        yield from [None] * 7
         site.mirrors = 1000
-        assert start + file.read() == BODY
-    site.mirrors = 1
-    with remote_ranges.open_remote(*remote_listing.list_remote(site.url)) as file:
-        file.read(1500)
-        site.body = BODY.replace(b"a2", b"b2")
+        if is_replaced:
+            site.body = site.body.replace(b"parquet-cpp", b"PARQUET-CPP")
+
+    needs("pyarrow")
+    monkeypatch.setattr(buckets, "BLOCK_BYTES", 80_000)
+    site.body, site.faults = parquet(TEXTS), after_the_footer()
+    if is_replaced:
         with pytest.raises(stream.DataError, match="replaced while being read"):
-            file.read()
+            read(site.url)
+    else:
+        assert read(site.url) == TEXTS
+    # The first range from another mirror was followed by the whole file, and by nothing more.
+    assert len(site.requests) == 10 and site.requests[-1] == ("/data", 0)
 
 
 def test_parquet_is_read_from_mirrors(site):
@@ -217,13 +223,22 @@ def test_a_lost_connection_is_not_called_damage_to_a_parquet_file(site):
     assert "corrupt" not in str(caught.value)
 
 
-def test_a_silent_server_leaves_the_reader_free_to_stop(site):
+def test_a_signal_ends_the_command_while_the_server_is_silent(site):
     speak = threading.Event()
     site.faults = iter([speak])
-    with closing(remote.remote_chunks(*remote_listing.list_remote(site.url))) as chunks:
-        assert [next(chunks) for _ in range(3)] == [b""] * 3
-        speak.set()
-        assert b"".join(chunks) == BODY
+    with started("pack", site.url, *FLAGS) as process:
+        wait_until(lambda: len(site.requests) == 2)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(50) == 128 + signal.SIGTERM
+    speak.set()
+
+
+def test_a_download_that_is_left_early_ends_its_thread(site):
+    site.body = BODY * 300
+    with stream.pack(site.url, **OPTIONS) as bins:
+        next(bins)
+        assert "streampack-fetch" in own_threads()
+    wait_until(lambda: "streampack-fetch" not in own_threads())
 
 
 def test_a_signature_is_sent_as_given_and_shown_nowhere(site, tmp_path):

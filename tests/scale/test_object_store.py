@@ -34,13 +34,8 @@ from server_kit import serving
 from support import imported, needs, started, texts_of, wait_until
 
 import stream
-from stream import Settings
-from stream.dataset.folder import Folder
-from stream.dataset.verify import find_faults
 from stream.errors import Stopped
-from stream.running.host import Host
-from stream.running.outputs import run_to_folder
-from stream.storage import buckets, remote_listing, remote_ranges, remote_store, retry
+from stream.storage import buckets, remote_store, retry
 from stream.storage.remote_store import RemoteStore
 
 s3fs = imported("s3fs")
@@ -101,11 +96,14 @@ def source(s3, bucket):
     return f"{bucket}/in/a.jsonl"
 
 
-def to_folder(source, folder, host=None, **options):
-    settings = Settings(**OPTIONS | {"part_bins": 60} | options)
-    if host is None:
-        return stream.pack_to_folder_sync(source, folder, settings)
-    return run_to_folder(source, settings, folder, host)
+def to_folder(source, folder, **options):
+    return stream.pack_to_folder_sync(source, folder, **OPTIONS | {"part_bins": 60} | options)
+
+
+def refusal_of(folder):
+    with pytest.raises(stream.DataError) as caught:
+        stream.BinReader(folder)
+    return str(caught.value)
 
 
 def to_file(source, output):
@@ -132,7 +130,8 @@ def test_files_folders_and_globs(s3, bucket):
     s3.call_s3("put_object", Bucket=bucket[5:], Key="in/sub/")
 
     def names(pattern):
-        return [each.name.removeprefix(f"{bucket}/") for each in remote_listing.list_remote(f"{bucket}/{pattern}")]
+        [packed] = stream.pack(f"{bucket}/{pattern}", strategy="sequential", **OPTIONS)
+        return [each.file.removeprefix(f"{bucket}/") for each in packed.sources]
 
     assert names("in") == names("in/") == data
     assert names("") == [*data, "input.jsonl"]
@@ -140,13 +139,16 @@ def test_files_folders_and_globs(s3, bucket):
     assert names("in/[x].jsonl") == data[:1]
     assert names("in/[os]u*") == data[3:]
     assert names("in/out") == ["in/out/p.jsonl"]
-    (before,) = remote_listing.list_remote(f"{bucket}/in/b.*")
-    s3.pipe_file(before.name, lines(["y"]))
-    (after,) = remote_listing.list_remote(f"{bucket}/in/b.*")
-    assert before.size == after.size == len(record) and before.stamp != after.stamp
     for pattern, cause in {"none.jsonl": "not found", "none*": "no match", "docs": "no data files"}.items():
         with pytest.raises(stream.DataError, match=cause):
             read(f"{bucket}/{pattern}")
+
+
+def test_an_object_that_was_replaced_by_one_of_its_size_is_noticed_on_a_rerun(s3, source, tmp_path):
+    to_folder(source, tmp_path)
+    s3.pipe_file(source, lines(TEXTS).replace(b"a3", b"b3"))
+    with pytest.raises(stream.ResumeError, match="input changed"):
+        to_folder(source, tmp_path)
 
 
 def test_inputs_are_read_in_blocks(s3, bucket, source, monkeypatch):
@@ -191,36 +193,43 @@ def test_an_object_replaced_while_it_is_read_is_an_error(s3, source, meddled):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_stopped_folder_resumes_to_the_rows_of_a_local_one(s3, bucket, source, tmp_path, monkeypatch, format):
-    monkeypatch.setattr("stream.reading.frames._MOST_RECORDS", 200)
-    folder, expected = f"{bucket}/out", to_folder(source, tmp_path, format=format, open_bins=8)
-    host = Host(watch=lambda progress: progress.stats.bins and host.stop.set())
-    with pytest.raises(Stopped):
-        to_folder(source, folder, host, format=format, open_bins=8)
+def test_a_stopped_folder_resumes_to_the_rows_of_a_local_one(s3, bucket, tmp_path, format):
+    source, folder, local = tmp_path / "a.jsonl", f"{bucket}/out", tmp_path / "out"
+    options = OPTIONS | {"format": format, "open_bins": 8, "part_bins": 60}
+
+    async def stop_after_a_part():
+        """A followed file keeps the run from finishing, however late the stop comes."""
+        packing = asyncio.create_task(stream.pack_to_folder(source, folder, follow=True, **options))
+        await asyncio.to_thread(wait_until, lambda: packing.done() or s3.glob(f"{folder}/part-00000.*"))
+        packing.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await packing
+
+    source.write_bytes(lines(TEXTS[:200]))
+    asyncio.run(stop_after_a_part())
+    source.write_bytes(lines(TEXTS))
     assert s3.glob(f"{folder}/.streampack/run/unfinished-*") and s3.glob(f"{folder}/part-00000.*")
-    assert Folder.open(folder).problems == ["the run is unfinished"]
+    assert "the run is unfinished" in refusal_of(folder)
     s3.pipe_file(f"{folder}/part-00099{FORMATS[format]}", b"uploaded, and never committed")
-    assert to_folder(source, folder + "/", format=format, open_bins=8) == expected
-    assert rows(folder) == rows(tmp_path)
-    assert list(find_faults(Folder.open(folder))) == []
+    assert to_folder(source, folder + "/", **options) == to_folder(source, local, **options)
+    assert rows(folder) == rows(local)
+    assert command("verify", folder).returncode == 0
     assert [name.rpartition("/")[2] for name in s3.find(f"{folder}/.streampack")] == ["lock"]
 
 
-def test_a_stopped_recipe_resumes_to_both_splits_of_an_unbroken_one(s3, bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr("stream.reading.frames._MOST_RECORDS", 200)
+def test_a_stopped_recipe_resumes_to_both_splits_of_an_unbroken_one(s3, bucket, tmp_path):
     plain, others, budget = texts(3000), texts(600, "b"), 200_000
-    s3.pipe({f"{bucket}/in/a.jsonl": lines(plain), f"{bucket}/in/b.jsonl": lines(others)})
+    s3.pipe({f"{bucket}/in/a.jsonl": lines([*plain[:700], None, *plain[700:]]), f"{bucket}/in/b.jsonl": lines(others)})
     recipe = stream.load_recipe(write_recipe(tmp_path, f"{bucket}/in", budget))
     folder, local, options = f"{bucket}/out", tmp_path / "out", {"open_bins": 8, "part_bins": 200}
-    expected = to_folder(recipe, local, **options)
-    host = Host(watch=lambda progress: progress.stats.bins > 250 and host.stop.set())
-    with pytest.raises(Stopped):
-        to_folder(recipe, folder, host, **recipe.options | options)
+    expected = to_folder(recipe, local, on_error="skip", **options)
+    with pytest.raises(stream.DataError, match="line 701"):
+        to_folder(recipe, folder, **options)
     assert s3.glob(f"{folder}/part-00000.*") and s3.glob(f"{folder}/validation-00000.*")
-    assert Folder.open(folder).problems == ["the run is unfinished"]
+    assert "the run is unfinished" in refusal_of(folder)
     s3.pipe_file(f"{folder}/validation-00099.jsonl.zst", b"uploaded, and never committed")
-    assert to_folder(recipe, folder, **options) == expected
-    assert list(find_faults(Folder.open(folder))) == []
+    assert to_folder(recipe, folder, on_error="skip", **options) == expected
+    assert command("verify", folder).returncode == 0
     stored = {name.rpartition("/")[2]: s3.cat_file(name) for name in s3.find(folder, maxdepth=1)}
     assert stored == {path.name: path.read_bytes() for path in local.iterdir() if path.is_file()}
 
@@ -249,7 +258,7 @@ def test_the_commands_take_shards_in_a_bucket_as_one_folder(s3, bucket, source):
     folder = f"{bucket}/in/out"
     s3.call_s3("put_object", Bucket=bucket[5:], Key="in/out/")
     assert command("pack", f"{bucket}/in", *FLAGS, "--out-dir", folder, "--shard", "0/2").returncode == 0
-    assert "missing" in Folder.open(folder).problems[0]
+    assert "missing" in refusal_of(folder)
     to_folder(f"{bucket}/in", folder, shard="1/2", part_bins=None)
     assert sorted(texts_in(stream.BinReader(folder))) == sorted(TEXTS)
     assert "ok: 2 parts" in command("verify", folder).stdout
@@ -261,17 +270,18 @@ def test_the_commands_take_shards_in_a_bucket_as_one_folder(s3, bucket, source):
     assert checked.returncode == 1 and "checksum" in checked.stderr and "not found" in checked.stderr
 
 
-def test_of_two_writers_the_older_stops_and_changes_nothing(s3, bucket, source, tmp_path):
-    folder, left = f"{bucket}/out", {}
+def test_of_two_writers_the_older_stops_and_changes_nothing(s3, bucket):
+    folder, records, left = f"{bucket}/out", [{"text": text} for text in TEXTS], {}
 
-    def overtake(progress):
-        if not left:
-            wait_until(lambda: s3.exists(f"{folder}/manifest.json"))  # The older one's first commit is over.
-            to_folder(source, folder)
-            left.update(s3.cat(s3.find(folder)))
+    def overtaken():
+        yield records[0]
+        wait_until(lambda: s3.exists(f"{folder}/manifest.json"))  # The older one's first commit is over.
+        to_folder(iter(records), folder)
+        left.update(s3.cat(s3.find(folder)))
+        yield from records[1:]
 
     with pytest.raises(stream.ResumeError, match="taken over"):
-        to_folder(source, folder, Host(watch=overtake))
+        to_folder(overtaken(), folder)
     assert s3.cat(s3.find(folder)) == left
     assert sorted(texts_in(stream.BinReader(folder))) == sorted(TEXTS)
 
@@ -366,37 +376,47 @@ def test_every_request_of_a_run_may_fail_once(front, bucket, source, tmp_path, m
     assert rows(f"{bucket}/out") == rows(tmp_path) and rows(f"{bucket}/bins.npy")
 
 
-def test_an_upload_outlasts_all_but_the_longest_outage(front, s3, bucket):
-    store, outage = RemoteStore(bucket), [True] * 3
-    front.meddle = lambda request: outage and outage.pop()
-    store.replace("a", b"kept")
+def uploads(front):
+    return [request for request in front.requests if request.startswith("PUT")]
+
+
+def test_an_upload_outlasts_all_but_the_longest_outage(front, bucket):
+    output, outage = f"{bucket}/a.jsonl", [True] * 3
+    front.meddle = lambda request: request.command == "PUT" and outage and outage.pop()
+    to_file([{"text": "kept"}], output)
     outage += [True] * 100
-    with pytest.raises(OSError, match="4 times in a row"):
-        store.replace("a", b"lost")
-    assert s3.cat_file(f"{bucket}/a") == b"kept"
+    with pytest.raises(stream.DataError, match="4 times in a row"):
+        to_file([{"text": "lost"}], output)
+    assert texts_in(stream.BinReader(output)) == ["kept"]
 
 
-def test_an_upload_that_hangs_is_sent_again(front, s3, bucket, monkeypatch):
-    monkeypatch.setattr(remote_store, "_UPLOAD_SECONDS", 1)
-    monkeypatch.setattr(remote_store, "_SLOWEST_BYTES_PER_SECOND", 1e12)
-    front.meddle = lambda request: not front.has_stalled.is_set() and not request.stall()
-    RemoteStore(bucket).replace("a", bytes(20 << 20))
-    assert s3.size(f"{bucket}/a") == 20 << 20
+def test_an_upload_that_hangs_is_sent_again(front, bucket, monkeypatch, caplog):
+    caplog.set_level("INFO", "stream")
+    monkeypatch.setattr(remote_store, "_UPLOAD_SECONDS", 2)
+    front.meddle = lambda request: request.command == "PUT" and not front.has_stalled.is_set() and not request.stall()
+    to_file([{"text": "a"}], output := f"{bucket}/a.jsonl")
+    assert "the store did not answer" in caplog.text and texts_in(stream.BinReader(output)) == ["a"]
 
 
 def test_an_upload_waits_as_long_as_it_is_told(front, bucket, caplog):
     caplog.set_level("INFO", "stream")
-    front.meddle = lambda request: len(front.requests) == 1 and fail(request, 429, "SlowDown", {"Retry-After": 1})
-    RemoteStore(bucket).replace("a", b"")
-    assert "trying again in 1 s" in caplog.text and len(front.requests) == 2
+    front.meddle = lambda request: (
+        request.command == "PUT" and len(uploads(front)) == 1 and fail(request, 429, "SlowDown", {"Retry-After": 1})
+    )
+    to_file([{"text": "a"}], f"{bucket}/a.jsonl")
+    assert "trying again in 1 s" in caplog.text and len(uploads(front)) == 2
 
 
-def test_a_writer_that_was_overtaken_during_an_outage_does_not_try_again(front, s3, bucket):
-    store = RemoteStore(bucket)
-    with store.claim("run"):
-        front.meddle = lambda request: request.command == "PUT" and bool(s3.pipe_file(f"{bucket}/run/lock", b"newer"))
-        with pytest.raises(stream.ResumeError, match="taken over"):
-            store.replace("a", b"")
+def test_a_writer_that_was_overtaken_during_an_outage_does_not_try_again(front, s3, bucket, source):
+    def meddle(request):
+        if request.command == "PUT" and "/part-" in request.path:
+            s3.pipe_file(f"{bucket}/out/.streampack/run/lock", b"newer")
+            return fail(request, 503, "SlowDown")
+
+    front.meddle = meddle
+    with pytest.raises(stream.ResumeError, match="taken over"):
+        to_folder(source, f"{bucket}/out")
+    assert sum("/part-" in request for request in uploads(front)) == 1
 
 
 @pytest.mark.parametrize("failure", [(403, "AccessDenied"), (401, "Unauthorized"), (400, "InvalidArgument")])
@@ -482,22 +502,24 @@ def test_a_slash_tells_a_folder_that_is_named_like_a_file(bucket):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_bin_in_a_bucket_is_read_by_its_range_or_from_a_cache(s3, bucket, format, monkeypatch):
+def test_a_bin_in_a_bucket_is_read_by_its_range_or_from_a_cache(front, s3, bucket, format):
     records = [{"text": text} for text in texts(3000)]
     to_folder(records, f"{bucket}/out", format=format, part_bins=1000)
     to_file(records, single := f"{bucket}/one{FORMATS[format]}")
-    expected, fetched, real = rows(f"{bucket}/out"), [], remote_ranges.RemoteRanges.read
-    monkeypatch.setattr(remote_ranges.RemoteRanges, "read", lambda *given: fetched.append(got := real(*given)) or got)
+    [part] = s3.glob(f"{bucket}/out/part-00000{FORMATS[format].removeprefix('.idx')}")
+    expected, asked = rows(f"{bucket}/out"), []
+    front.meddle = lambda request: request.command == "GET" and asked.append(request.headers["Range"])
     for location in (single, f"{bucket}/out"):
         data = stream.BinDataset(location)
         assert len(data) == len(expected)
         for index in (len(data) - 1, 0, 900):
-            fetched.clear()
+            asked.clear()
             assert (data[index].input_ids.tolist(), data[index].seq_lengths.tolist()) == expected[index]
-    part = s3.size(data._pieces[0].name)
-    assert len(fetched) == (format != "nemo") and sum(map(len, fetched)) < part / 4
+    assert len(asked) == (format != "nemo")
     if format != "nemo":
-        s3.pipe_file(data._pieces[0].name, bytes(part))
+        first, last = map(int, re.findall(r"\d+", asked[0]))
+        assert last - first < s3.size(part) / 4
+        s3.pipe_file(part, bytes(s3.size(part)))
         with pytest.raises(stream.DataError, match="part-00000"):
             data[0]
 

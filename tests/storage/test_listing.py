@@ -7,13 +7,28 @@ from pathlib import Path
 
 import pytest
 from feed_kit import OPTIONS, finish, lines, packed, write
-from folder_kit import pack
+from folder_kit import interrupted, pack
+from support import jsonl, texts_of
 
 import stream
-from stream.storage import local_listing
-from stream.storage.listing import list_inputs
 
 pytestmark = pytest.mark.usefixtures("folder_inputs")
+
+
+def test_folders_and_globs_have_a_stable_order(file, tmp_path):
+    names = ["B.JSONL", "a[1].jsonl", "readme/readme.json", "xaa", os.fsdecode(b"z\xff.jsonl")]
+    for number, name in reversed(list(enumerate(names))):
+        file(jsonl([{"text": str(number)}]), f"set/{name}")
+    for name in ("empty.jsonl", "_SUCCESS"):
+        file(b"", f"set/{name}")
+    for name in (".hidden.jsonl", "README.txt", "half.jsonl.tmp"):
+        file(b"not data", f"set/{name}")
+    folder = tmp_path / "set"
+    assert texts_of(folder) == list("01234")
+    assert texts_of(f"{folder}/**/*.json*[nl]") + texts_of(f"{folder}/**/*.json") == list("142")
+    assert texts_of([folder / "xaa", folder / "a[1].jsonl", folder / "xaa"]) == list("313")
+    with pytest.raises(stream.DataError, match="no match"):
+        texts_of([folder, f"{folder}/*.csv"])
 
 
 @pytest.mark.parametrize("source", ["feed", "feed/*/*.jsonl", "feed/**"])
@@ -32,11 +47,11 @@ def test_a_file_that_is_named_twice_is_read_twice():
     assert packed() == [1, 1]
 
 
-def test_a_run_that_began_by_reading_links_goes_on_so(monkeypatch):
+def test_a_run_that_began_with_a_file_goes_on_with_a_link_in_its_place():
+    shutil.copy2("in/a.jsonl", "in/z.jsonl")
+    interrupted(10)
+    os.remove("in/z.jsonl")
     os.symlink("a.jsonl", "in/z.jsonl")
-    with monkeypatch.context() as patch, pytest.raises(stream.errors.Stopped):
-        patch.setattr(local_listing, "_with_links_marked", lambda inputs: inputs)
-        pack(stop_after=10)
     assert pack().records_read == 34
     assert len(json.loads(Path("out/manifest.json").read_text())["inputs"]) == 4
 
@@ -54,10 +69,11 @@ def test_a_subfolder_may_vanish_and_one_that_is_unreadable_is_named(monkeypatch)
         return scan(folder)
 
     monkeypatch.setattr(os, "scandir", scandir)
-    assert [each.name for each in list_inputs("feed", follow=True)] == ["feed/kept/a.jsonl"]
+    [found] = stream.pack("feed", **OPTIONS)
+    assert [each.file for each in found.sources] == ["feed/kept/a.jsonl"]
     shutil.move("elsewhere", "feed/secret")
     with pytest.raises(stream.DataError, match=r"^feed/secret: cannot list it: Permission denied"):
-        list_inputs("feed", follow=True)
+        list(stream.pack("feed", **OPTIONS))
 
 
 @pytest.mark.parametrize("kept", [0, 9])
