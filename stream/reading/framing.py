@@ -15,8 +15,10 @@ __all__ = ["FrameStream", "Framer", "Frames", "Raw", "framed", "too_large"]
 _MOST_BLANK_BYTES = 64 << 20
 # A list of objects or of lists of them, or an object that is indented over several lines.
 _DOCUMENT = re.compile(rb'\s*(\[\s*[{\]]|\[\s*\[\s*\{|\{\r?\n[ \t]+")')
+# A start that more bytes may yet make one of those.
 _UNDECIDED = re.compile(rb"\s*((\[\s*){1,2}|\{\r?(\n[ \t]*)?)?\Z")
 _LIST_OF_OBJECTS = re.compile(rb"[ \t\r\n]*\[[ \t\r\n]*\{")
+# JSON under the name of another format, and a start that may yet become that.
 _FIRST_KEY = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _BEFORE_A_KEY = re.compile(rb"\s*(\[\s*)?(\{\s*)?")
 _SNIFF_BYTES = 4096
