@@ -15,8 +15,8 @@ from stream.errors import DataError, ResumeError, SettingsError, excerpt
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
 from stream.reading.frames import FrameSource
-from stream.reading.framing import Raw, too_large
 from stream.reading.objects import drawn, to_raw, weight_of
+from stream.reading.raw_records import Raw, too_large
 from stream.reading.tracking import Batches
 from stream.storage.inputs import QUEUE
 

@@ -19,7 +19,7 @@ import stream
 from stream.reading.following import feed as following
 from stream.reading.following import identity, probing
 from stream.reading.following.birth import birth_of
-from stream.reading.framing import Frames
+from stream.reading.raw_records import Frames
 
 pytestmark = pytest.mark.usefixtures("folder_inputs")
 
