@@ -9,9 +9,10 @@ Each does its work in a thread, holds no cancel scope across a yield, and closes
 hand they take turns. To put a generator of your own into a run that overlaps and resumes, use the option `after`.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import replace
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anyio.lowlevel import current_token
@@ -22,7 +23,7 @@ from stream.model.batches import Batch
 from stream.model.bins import Bins
 from stream.model.records import Sequence
 from stream.model.stats import Stats
-from stream.planning.plan import make_plan, refuse_without_folder
+from stream.planning.plan import Plan, make_plan, refuse_without_folder
 from stream.recipes import Recipe
 from stream.running import stages
 from stream.running.host import Host
@@ -40,63 +41,82 @@ Batches = AsyncIterable[Batch[Any]]
 Stage = AsyncGenerator[Batch[Any], None]
 
 
+@dataclass(eq=False)
+class _Reading:
+    """Each batch has that of its `read`. Nothing else joins the stages of a chain by hand."""
+
+    plan: Plan
+    records: int = 0
+    has_ended: bool = False
+
+
 async def read(source: Any, settings: Settings) -> Stage:
     """Batches of raw JSON records. While the source is idle they are empty."""
-    settings = source.settings({}, settings) if isinstance(source, Recipe) else settings
-    async with _hosting() as host:
+    if isinstance(source, Recipe):  # Its sources' ends and faults are acted on only in `pack`.
+        raise SettingsError("a chain made by hand cannot take a recipe; use stream.pack with the option after")
+    async with _host() as host:
         planning = host.start("read", lambda: Run(make_plan(source, settings), host))
         await planning.joined()
-        run = planning.result()
+        reading = _Reading((run := planning.result()).plan)
         async with aclosing(_then_users("read", stages.read(run, for_user=True), run)) as batches:
             async for batch in batches:
-                yield batch.changed(_read_by=run)
+                reading.records += _records_in(batch)
+                yield batch.changed(_reading=reading)
+        reading.has_ended = True
 
 
 def parse(batches: Batches, settings: Settings) -> Stage:
     """Records become `str`, `Completion`, `Chat` or `Tokens`, by their shape, between `prepare` and `transform`."""
-    return _alone("parse", stages.parse, batches, settings)
+    return _by_hand("parse", stages.parse, batches, settings)
 
 
 def normalize(batches: Batches, settings: Settings) -> Stage:
     """Applies `settings.normalize` to each record's text."""
-    return _alone("normalize", stages.normalize, batches, settings)
+    return _by_hand("normalize", stages.normalize, batches, settings)
 
 
 def tokenize(batches: Batches, settings: Settings) -> Stage:
     """Records become `Sequence`s."""
-    return _alone("tokenize", stages.tokenize, batches, settings)
+    return _by_hand("tokenize", stages.tokenize, batches, settings)
 
 
 def fit(batches: Batches, settings: Settings) -> Stage:
     """Sequences longer than a bin are split, truncated or dropped."""
-    return _alone("fit", stages.fit, batches, settings)
+    return _by_hand("fit", stages.fit, batches, settings)
 
 
 def pack(
     batches: AsyncIterable[Batch[Sequence]], settings: Settings, stats: Stats | None = None
 ) -> AsyncGenerator[Bins, None]:
     """Complete bins, several at a time; iterate over each `Bins` for single ones. The counts go into `stats`."""
+    refuse_without_folder(settings)
+    inputs: list[str] = []
 
-    async def packed(fitted: Stage, run: Run) -> AsyncGenerator[Bins, None]:
-        refuse_without_folder(run.settings)
-        inputs = [each.label for each in run.plan.schedule.listed if each.items is None]
-        state, known = State(run, stats=stats, sources=True), {"", *inputs}
-
-        async def noting_inputs() -> Stage:
+    async def watched(fitted: Stage) -> Stage:
+        """Notes the inputs for `write`, and sees that the generators on the way have let every record through."""
+        known, arrived = {"", *inputs}, Counter[_Reading | None]()
+        async with aclosing(fitted):
             async for batch in fitted:
+                arrived[batch._reading] += _records_in(batch)
                 if batch.file not in known:
                     known.add(batch.file)
                     inputs.append(batch.file)
                 yield batch
+        if any(each and not (each.has_ended and each.records == count) for each, count in arrived.items()):
+            rule = "a stage must yield each batch that it gets, once, and changed only through .filter() and .map()"
+            raise SettingsError(f"records were lost or repeated between `read` and `pack`; {rule}")
 
-        async with aclosing(fitted), aclosing(stages.pack(noting_inputs(), run, state)) as runs:
+    async def packed(fitted: Stage, run: Run) -> AsyncGenerator[Bins, None]:
+        inputs.extend(each.label for each in run.plan.schedule.listed if each.items is None)
+        state = State(run, stats=stats, sources=True)
+        async with aclosing(stages.pack(watched(fitted), run, state)) as runs:
             async for bins in runs:
                 if len(bins):
                     yield replace(bins, inputs=inputs)
         if inputs and not state.stats.bins:  # `write` must still learn of them.
             yield replace(bins, inputs=inputs)
 
-    return _alone("pack", packed, batches, settings)
+    return _by_hand("pack", packed, batches, settings)
 
 
 async def write(runs: AsyncIterable[Bins], output: PathLike | None, settings: Settings) -> AsyncGenerator[Bins, None]:
@@ -116,17 +136,17 @@ async def write(runs: AsyncIterable[Bins], output: PathLike | None, settings: Se
                 yield bins
         refuse_overwriting(inputs[count:], paths)
 
-    async with _hosting() as host:
+    async with _host() as host:
         written = stages.write(sparing_inputs(), lambda: open_output(output, resolved, lambda: host.stop.is_set), host)
         async with aclosing(written):
             async for bins in written:
                 yield bins
 
 
-async def _alone(
+async def _by_hand(
     name: StageName, stage: Callable[[Any, Run], Any], batches: Batches, settings: Settings
 ) -> AsyncGenerator[Any, None]:
-    """The stage of a run, under the plan that `read` made. The batches bring that with them."""
+    """The stage of a run, under the plan that came with the first batch."""
 
     async def all_batches() -> Stage:
         if first is not None:
@@ -134,13 +154,18 @@ async def _alone(
             async for batch in given:
                 yield batch
 
-    async with _hosting() as host, closing_async(given := aiter(batches)):
+    async with _host() as host, closing_async(given := aiter(batches)):
         first = await anext(given, None)
-        read_by = (first and first._read_by) or Run(make_plan([], settings), host)
-        run = Run(read_by.plan.under(settings), host, reader=read_by.reader)
+        reading = first._reading if first else None
+        run = Run(reading.plan.with_settings(settings) if reading else make_plan([], settings), host)
         async with aclosing(_then_users(name, stage(all_batches(), run), run)) as results:
             async for result in results:
-                yield result.changed(_read_by=read_by) if isinstance(result, Batch) else result
+                # The batch with which a stage opens has come from nowhere.
+                yield result.changed(_reading=reading) if _is_opening(result) else result
+
+
+def _is_opening(item: Any) -> bool:
+    return isinstance(item, Batch) and not (item.file or item._reading)
 
 
 def _then_users(name: StageName, items: Any, run: Run) -> Any:
@@ -148,11 +173,10 @@ def _then_users(name: StageName, items: Any, run: Run) -> Any:
     return items if stage is None else checked(stage, name)(items)
 
 
-@asynccontextmanager
-async def _hosting() -> AsyncIterator[Host]:
-    """Once a stage is closed, its threads have ended and its files are closed too."""
-    host = Host(loop_token=current_token())
-    try:
-        yield host
-    finally:
-        await host.stop_and_wait()
+def _records_in(batch: Batch[Any]) -> int:
+    return len({*batch.lines, *(reject.line for reject in batch.rejects)})
+
+
+def _host() -> Host:
+    """Leaving it waits until a stage's threads have ended and its files are closed."""
+    return Host(loop_token=current_token())

@@ -102,18 +102,22 @@ class Signal:
 class Call(Generic[Item]):
     """Work that one thread does and others wait for.
 
-    An exit of the interpreter would abort if it found a thread inside a native library. So it calls `stop`, and waits a
-    little for the work to end. Without `stop` it does neither.
+    An exit of the interpreter would abort if it found a thread inside a native library. So for work that `holds_exit`,
+    it calls `stop` and waits a little.
     """
 
-    def __init__(self, work: Callable[[], Item], stop: Callable[[], None] | None = lambda: None) -> None:
+    def __init__(
+        self, work: Callable[[], Item], stop: Callable[[], None] = lambda: None, *, holds_exit: bool = True
+    ) -> None:
         self.stop = stop
+        self._holds_exit = holds_exit
         self.ended = Signal()
         self.error: BaseException | None = None
         self._work = work
 
     def run(self) -> None:
-        _under_way.add(self)
+        if self._holds_exit:
+            _under_way.add(self)
         try:
             self._result = self._work()
         except BaseException as error:
@@ -136,17 +140,19 @@ os.register_at_fork(after_in_child=_under_way.clear)
 @atexit.register
 def _stop_calls() -> None:
     deadline = time.monotonic() + _EXIT_SECONDS
-    while (calls := [call for call in _under_way.copy() if call.stop]) and time.monotonic() < deadline:
-        for stop in filter(None, (call.stop for call in calls)):
-            stop()
-        calls[0].ended.wait(TICK)
+    while (calls := _under_way.copy()) and time.monotonic() < deadline:
+        for call in calls:
+            call.stop()
+        calls.pop().ended.wait(TICK)
 
 
 class Job(Call[Item]):
     """A call in a thread of its own. That is a daemon, since it may be stuck in a user's code."""
 
-    def __init__(self, name: str, work: Callable[[], Item], stop: Callable[[], None] | None = lambda: None) -> None:
-        super().__init__(work, stop)
+    def __init__(
+        self, name: str, work: Callable[[], Item], stop: Callable[[], None] = lambda: None, *, holds_exit: bool = True
+    ) -> None:
+        super().__init__(work, stop, holds_exit=holds_exit)
         (context := Context()).run(run_is_stopping.set, run_is_stopping.get())
         self._thread = threading.Thread(target=partial(context.run, self.run), name=f"streampack-{name}", daemon=True)
         self._thread.start()
@@ -316,7 +322,7 @@ def pump_on_loop(loop_token: Any, items: Callable[[], AsyncIterable[Item]], hand
             anyio.from_thread.run(pump, token=loop_token)
         handoff.finish(DataError("your source or stage was cancelled, or its event loop has ended"))
 
-    return Job("user", wait_for_task, stop=None)
+    return Job("user", wait_for_task, holds_exit=False)
 
 
 def closing_async(items: Any) -> AbstractAsyncContextManager[Any]:

@@ -12,7 +12,7 @@ __all__ = ["FolderRun", "Stopped", "faults_in", "read_in_batches_of"]
 
 
 def read_in_batches_of(records, monkeypatch):
-    monkeypatch.setattr("stream.reading.frames._MOST_RECORDS", records)
+    monkeypatch.setattr("stream.reading.frame_source._MOST_RECORDS", records)
 
 
 def faults_in(folder):
@@ -37,8 +37,11 @@ class FolderRun:
         self._host.join()
         return self._job.result()
 
-    def stop(self):
+    def signal(self):
         self._host.stop.set()
+
+    def stop(self):
+        self.signal()
         self._host.join()
 
     def kill(self, monkeypatch):

@@ -11,10 +11,10 @@ from stream.formats import FORMATS
 from stream.model.sources import Source
 from stream.parsing.parser import decode_record
 from stream.parsing.shapes.input_ids import has_mask, read_input_ids
-from stream.reading.frames import FrameSource, capped
-from stream.reading.framing import Frames, FrameStream, Raw
+from stream.reading.frame_source import FrameSource, capped
 from stream.reading.objects import numbered
 from stream.reading.packed import BOUNDARY_KEYS, PackedSequence
+from stream.reading.raw_records import Frames, FrameStream, Raw
 from stream.reading.sizes import expansion_of
 from stream.settings import Settings
 from stream.storage.inputs import Input

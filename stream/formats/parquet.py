@@ -17,7 +17,7 @@ from stream.formats.reading import Block, Blocks, open_files
 from stream.formats.rows import Column, bin_of, refuse_late_mask, trl_columns
 from stream.model.bins import Bin, Bins, gather
 from stream.model.layout import RowLayout
-from stream.reading.tables import PARQUET_MAGIC
+from stream.storage.input_formats import PARQUET
 from stream.storage.ranges import Ranges
 
 arrow: Any = import_extra("pyarrow", "parquet")
@@ -178,7 +178,7 @@ class _RowGroups:
         groups = (self._footer.row_group(number).num_rows for number in range(self._footer.num_row_groups))
         self._firsts = totals((self.index and self.index.bins) or words(groups))
         # Not from the footer: asking pyarrow about a damaged column there aborts the process.
-        self._starts = len(PARQUET_MAGIC) + totals(self.index.sizes) if self.index and self.index.sizes else None
+        self._starts = len(PARQUET.start) + totals(self.index.sizes) if self.index and self.index.sizes else None
         self.bins, self.weight = int(self._firsts[-1]), _FOOTER_WEIGHT * self._footer.serialized_size
         if self.bins != self._footer.num_rows:
             raise ValueError("its footer is damaged")

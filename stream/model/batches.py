@@ -87,8 +87,8 @@ class Batch(Generic[Record]):
     held_out: frozenset[int] = frozenset()
     # By line, where a record has more of a source than its file and line: kept fields, or its place before packing.
     sources: dict[int, Source] = field(default_factory=dict)
-    # In a chain by hand, the run of the stage that read it, from which the later stages take their plan.
-    _read_by: Any = field(default=None, repr=False, compare=False)
+    # In a chain by hand, what `read` has to tell the later stages: its plan, and how much it has handed on.
+    _reading: Any = field(default=None, repr=False, compare=False)
 
     if not TYPE_CHECKING:
 
@@ -100,7 +100,7 @@ class Batch(Generic[Record]):
             return self.records
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_read_by": None}
+        return vars(self) | {"_reading": None}
 
     @property
     def columns(self) -> "Columns":

@@ -103,6 +103,7 @@ class Columns:
             files, lines = [each[0] for each in self.origins], [each[1] for each in self.origins]
         kept, tied = self.kept or repeat(None), repeat(False) if self.tied is None else self.tied.tolist()
         ids, first_tokens = self._cut(self.ids, ID_BYTES), self.first_tokens.tolist()
+        # By position, which is much faster. So a further column of `Tokens` must be keyword-only.
         sequences = list(map(Sequence, ids, repeat(None), files, lines, first_tokens, kept, tied))
         for column, (flat, present) in self.values.items():
             for sequence, own, has in zip(sequences, self._cut(flat, len(column.usual)), present.tolist(), strict=True):

@@ -49,10 +49,10 @@ class Packer:
         self._layout = layout
         self._count = count
         self._keeps_bins = keeps_bins
-        # By whether they are for the validation split, which is not shuffled.
-        self._binners = {False: Binner(settings, layout, *((saved.open, saved.shuffle) if saved else ()))}
+        self._train = Binner(settings, layout, *((saved.open, saved.shuffle) if saved else ()))
+        self._validation = None
         if settings.validation:
-            self._binners[True] = Binner(replace(settings, shuffle=0), layout, saved.held_out if saved else None)
+            self._validation = Binner(replace(settings, shuffle=0), layout, saved.held_out if saved else None)
         ready, held_out = (saved.ready, set(saved.ready_held_out)) if saved else ([], set())
         self._undelivered = deque((place in held_out, full) for place, full in enumerate(ready))
         self._ungathered = list(self._undelivered)
@@ -62,13 +62,13 @@ class Packer:
         return self._layout
 
     def state(self) -> dict[str, Any]:
-        ready, (open_bins, shuffle) = list(self._undelivered), self._binners[False].state()
+        ready, (open_bins, shuffle) = list(self._undelivered), self._train.state()
         return {
             "layout": self._layout,
             "open": open_bins,
             "shuffle": shuffle,
             "ready": [full for _, full in ready],
-            "held_out": self._binners[True].state()[0] if True in self._binners else None,
+            "held_out": self._validation.state()[0] if self._validation else None,
             "ready_held_out": [place for place, (held_out, _) in enumerate(ready) if held_out],
         }
 
@@ -88,20 +88,26 @@ class Packer:
         self._layout = msgspec.structs.replace(self._layout, pad_id=pad_id, masked=masked, vocab_size=size)
 
     def add(self, sequences: list[Sequence], lengths: list[int] | None = None, *, held_out: bool = False) -> None:
-        self._complete(self._binners[held_out].add(sequences, lengths), held_out)
+        binner = self._validation if held_out and self._validation else self._train
+        self._complete(binner.add(sequences, lengths), held_out)
 
     def start_clock(self) -> None:
         """Something waits for a commit, though it may be in no bin."""
-        self._binners[False].start_clock()
+        self._train.start_clock()
 
     @property
     def is_overdue(self) -> bool:
-        return any(binner.is_overdue for binner in self._binners.values())
+        return self._train.is_overdue or bool(self._validation and self._validation.is_overdue)
 
     def flush(self) -> None:
         # The validation split goes first, so that it needs no part of its own after the last of the other.
-        for held_out, binner in reversed(self._binners.items()):
-            self._complete(binner.flush(), held_out)
+        if self._validation:
+            self._complete(self._validation.flush(), held_out=True)
+        self._complete(self._train.flush(), held_out=False)
+
+    @property
+    def has_bins(self) -> bool:
+        return bool(self._ungathered)
 
     def gathered(self, *, sources: bool, flushed: bool = False) -> Iterator["Bins"]:
         """The bins that were completed since the last call. There is always one `Bins`, if only an empty one.

@@ -9,9 +9,9 @@ from stream.model.batches import Batch
 from stream.model.sources import Source, source_of
 from stream.parsing.fields import Record, value_at
 from stream.parsing.parser import readable_fields
-from stream.reading.framing import Raw
 from stream.reading.objects import stands_for
 from stream.reading.packed import PackedSequence
+from stream.reading.raw_records import Raw
 from stream.settings import Settings
 
 

@@ -10,8 +10,8 @@ from stream.errors import BadRecord, DataError, SettingsError
 from stream.functions import FileFunction
 from stream.model.batches import Batch
 from stream.parsing.parser import Opening, decode_record, opening_of, too_deep
-from stream.reading.framing import Raw
 from stream.reading.objects import to_raw
+from stream.reading.raw_records import Raw
 from stream.settings import Settings
 
 # These say nothing about the record, so skipping bad records must not hide them.

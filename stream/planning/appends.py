@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stream.errors import ResumeError, SettingsError, printable
 from stream.model.positions import InputPosition
-from stream.reading.frames import FrameSource
+from stream.reading.frame_source import FrameSource
 from stream.reading.shards import listing_of
 from stream.reading.tracking import Tracker
 from stream.settings import Settings

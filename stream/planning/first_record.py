@@ -9,8 +9,8 @@ from stream.dataset.unpacking import UnpackingSource
 from stream.parsing.parser import Opening
 from stream.parsing.prepare import first_opening
 from stream.parsing.shapes import keys_to_read, kind_of_item
-from stream.reading.framing import Raw
 from stream.reading.objects import numbered, to_raw
+from stream.reading.raw_records import Raw
 from stream.settings import Settings
 from stream.storage.inputs import Input
 from stream.storage.local import CHUNK_BYTES

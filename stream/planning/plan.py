@@ -49,13 +49,11 @@ class Plan:
         """If any source of a recipe has masks, all rows do. None leaves it to the first record."""
         return (self.inheritance.masked or any(each.has_masks for each in self.sources)) if self.recipe else None
 
-    def under(self, given: Settings) -> "Plan":
-        """The same inputs for a stage that was given its own settings."""
-        given = self.recipe.settings({}, given) if self.recipe else given
+    def with_settings(self, given: Settings) -> "Plan":
+        """The same plain inputs, for a stage in a chain by hand that was given its own settings."""
         settings = as_begun(given, self.recorded["settings"])
-        sources = [replace(each, settings=each.source.settings(settings)) for each in self.sources]
-        sources = [replace(each, shape=each.settings.given_shape) for each in sources]
-        return replace(self, given=given, settings=settings, sources=sources)
+        source = replace(self.sources[0], settings=settings, shape=settings.given_shape)
+        return replace(self, given=given, settings=settings, sources=[source])
 
     def list_inputs(self) -> list[Input]:
         """The files of a feed as they are now."""

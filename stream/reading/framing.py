@@ -6,11 +6,9 @@ from collections.abc import Iterator
 
 from stream.errors import DataError
 from stream.reading.formats import Cutter
+from stream.reading.formats.json_lists import KindOfItem, layout_of
 from stream.reading.formats.json_text import DocumentCutter, LineCutter
-from stream.reading.lists import KindOfItem, layout_of
-from stream.reading.raw_records import Frames, FrameStream, Raw, too_large
-
-__all__ = ["FrameStream", "Framer", "Frames", "Raw", "framed", "too_large"]
+from stream.reading.raw_records import Frames, FrameStream
 
 _MOST_BLANK_BYTES = 64 << 20
 # A list of objects or of lists of them, or an object that is indented over several lines.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stream.errors import DataError
 from stream.model.batches import Batch, Origin
-from stream.reading.framing import Raw
+from stream.reading.raw_records import Raw
 from stream.reading.reader import Reader
 from stream.reading.tracking import Batches
 from stream.storage.local import CHUNK_BYTES

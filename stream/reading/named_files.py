@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from stream.errors import DataError
 from stream.model.batches import Batch
-from stream.reading.frames import FrameSource
+from stream.reading.frame_source import FrameSource
 from stream.reading.objects import NamedPath
 from stream.reading.raw_records import Frames, FrameStream, Raw
 from stream.storage.inputs import ITERABLE, Input

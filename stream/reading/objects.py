@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from stream.errors import BadRecord, SettingsError
-from stream.reading.framing import Frames, FrameStream, Raw, too_large
+from stream.reading.raw_records import Frames, FrameStream, Raw, too_large
 from stream.storage.data_frames import BareRow
 from stream.storage.inputs import has_data_suffix
 from stream.storage.local import CHUNK_BYTES
@@ -124,7 +124,7 @@ def drawn(
     """Groups of converted items. They are drawn on the side, since only that shows whether the next is slow to come."""
     handoff = Handoff(batch_bytes, weigh)
     if isinstance(items, Iterable) and (loop is None or not isinstance(items, AsyncIterable)):
-        job = Job("user", lambda: handoff.fill(convert(item) for item in items), stop=None)
+        job = Job("user", lambda: handoff.fill(convert(item) for item in items), holds_exit=False)
     elif loop is None:
         raise SettingsError("an async source needs `async for`, or a writer that is awaited")
     else:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from stream.errors import DataError, ResumeError, SettingsError, excerpt
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
-from stream.reading.frames import FrameSource
+from stream.reading.frame_source import FrameSource
 from stream.reading.objects import drawn, to_raw, weight_of
 from stream.reading.raw_records import Raw, too_large
 from stream.reading.tracking import Batches

@@ -12,10 +12,10 @@ from stream.errors import ResumeError, printable
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
 from stream.reading.following import Feed
-from stream.reading.frames import FrameSource
-from stream.reading.framing import Frames, FrameStream
+from stream.reading.frame_source import FrameSource
 from stream.reading.named_files import NamedFiles
 from stream.reading.queues import queue_batches
+from stream.reading.raw_records import Frames, FrameStream
 from stream.reading.schedule import Schedule
 from stream.reading.shards import share_of
 from stream.reading.tracking import Batches, Look, Tracker, checksum

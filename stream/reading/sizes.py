@@ -9,7 +9,7 @@ from pathlib import PurePath
 
 from stream.errors import io_errors
 from stream.reading.formats import open_table
-from stream.reading.frames import FrameSource
+from stream.reading.frame_source import FrameSource
 from stream.reading.objects import to_raw
 from stream.storage.compression import Decompressor
 from stream.storage.input_formats import InputFormat, table_format

@@ -8,9 +8,8 @@ from stream.errors import BadRecord, DataError, import_extra
 from stream.reading.formats import ChooseColumns, open_table
 from stream.reading.objects import restored_raw, to_raw
 from stream.reading.raw_records import Raw
-from stream.storage.input_formats import PARQUET, InputFormat
+from stream.storage.input_formats import InputFormat
 
-PARQUET_MAGIC = PARQUET.start
 # A dictionary-encoded row can be far larger than the file says, so few are decoded at once.
 MOST_ROWS = 128
 

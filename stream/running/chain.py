@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 
-# The tokenizer is the slowest stage, so it must never wait for its last result to be taken.
-_WAITING_FOR = {"fit": 2 << 20}
+# Two whole batches, so that the slowest stage waits neither for its next one nor for its last result to be taken.
+_BETWEEN_STEPS_BYTES = 2 << 20
 
 
 def drive(run: Run, consume: Callable[["Chain"], Awaitable[None]]) -> None:
@@ -89,7 +89,7 @@ class Chain:
     def _through(self, names: Iterable[StageName], batches: Batches) -> Batches:
         """A user's stage after `fit` is left out: it must stay one generator when workers take over."""
         for name in names:
-            batches = PURE_STAGES[name](self._ahead(batches, _WAITING_FOR.get(name, AHEAD_BYTES)), self._run)
+            batches = PURE_STAGES[name](self._ahead(batches, _BETWEEN_STEPS_BYTES), self._run)
             batches = batches if name == "fit" else self._then_users(name, batches)
         return batches
 
@@ -108,17 +108,20 @@ class Chain:
         settings = self._run.settings
         if settings.workers != "auto":
             return int(settings.workers or 0)
-        has_stage = any(name in self._after for name in ("parse", "normalize", "tokenize"))
+        has_stage = any(name in self._after for name in list(PURE_STAGES)[:-1])
         has_function = any(set(each.settings.functions) - {"prepare"} for each in self._run.plan.sources)
         return 0 if settings.shard is not None or has_stage or has_function else "auto"
 
     def _with_workers(self, raw: Batches, count: int) -> Batches:
-        """They take the stages from a user's last that comes before tokens, up to one that comes behind them."""
-        names, after = list(PURE_STAGES), self._after
-        start = names.index("tokenize" if "normalize" in after else "normalize" if "parse" in after else "parse")
-        theirs = names[start : -1 if "tokenize" in after else None]
-        workers = Workers(self._run, ["prepare", *theirs] if start == 0 else theirs, count, self._at_end)
-        done = self._in_workers(workers, self._through(names[:start], raw))
+        """Workers take an unbroken stretch of stages around `tokenize`, which has none of a user's within it."""
+        here: list[StageName] = []
+        theirs = list(PURE_STAGES)
+        while any(name in self._after for name in theirs[: theirs.index("tokenize")]):
+            here.append(theirs.pop(0))
+        if "tokenize" in self._after:
+            theirs.remove("fit")
+        workers = Workers(self._run, theirs if here else ["prepare", *theirs], count, self._at_end)
+        done = self._in_workers(workers, self._through(here, raw))
         return done if "fit" in theirs else self._through(["fit"], self._then_users("tokenize", done))
 
     def _with_auto_workers(self, raw: Batches) -> Batches:

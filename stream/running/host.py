@@ -5,7 +5,7 @@ import gc
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stream.running.progress import LogProgress, Progress
 from stream.settings import PathLike
@@ -66,6 +66,12 @@ class Host:
         for job in self.jobs:
             await job.joined()
         self.join()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop_and_wait()
 
     async def stop_and_wait(self) -> None:
         import anyio

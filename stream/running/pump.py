@@ -84,12 +84,15 @@ class Ahead(Generic[Item]):
             raise Stopped
         raise StopAsyncIteration if self._error is None else self._error
 
-    def beside(self, first: Item) -> list[Item]:
-        """The item that was just taken, and any that are waiting behind it, up to the weight of one whole batch."""
-        items, room = [first], self._room - weight(first)
-        with suppress(anyio.WouldBlock, anyio.EndOfStream, anyio.ClosedResourceError):
-            while self._room - room < AHEAD_BYTES:
-                items.append(self._took(self._receive.receive_nowait()))
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._receive.statistics().current_buffer_used) and not self._scope.cancel_called
+
+    def with_waiting(self, first: Item) -> list[Item]:
+        items, taken = [first], weight(first)
+        while taken < AHEAD_BYTES and self.has_waiting:
+            items.append(self._took(self._receive.receive_nowait()))
+            taken += weight(items[-1])
         return items
 
     def _took(self, item: Item) -> Item:
@@ -109,7 +112,11 @@ class Ahead(Generic[Item]):
 
 def with_waiting(first: Item, items: Stream[Item]) -> list[Item]:
     """Going to a thread and back costs more than a small file does, so small items that are waiting go together."""
-    return items.beside(first) if isinstance(items, Ahead) else [first]
+    return items.with_waiting(first) if isinstance(items, Ahead) else [first]
+
+
+def has_waiting(items: Stream[Item]) -> bool:
+    return isinstance(items, Ahead) and items.has_waiting
 
 
 class StageThread:
@@ -122,7 +129,7 @@ class StageThread:
         self._calls = SimpleQueue[Call[Any] | None]()
         self._entered = ExitStack()
         self._drawn: Handoff[Any] | None = None
-        host.jobs.append(Job(name, self._serve, stop=None))
+        host.jobs.append(Job(name, self._serve, holds_exit=False))
 
     def _serve(self) -> None:
         while call := self._calls.get():
@@ -138,8 +145,21 @@ class StageThread:
         """It is left in this thread too, when the stage ends."""
         return await self.call(lambda: self._entered.enter_context(make()))
 
+    def collect(self, items: Iterable[Item]) -> AsyncIterator[Item]:
+        """Begins at once to draw all of a few items. Any failure comes after those that came before it."""
+        results: list[Item] = []
+        self._calls.put(call := Call(partial(results.extend, items)))
+
+        async def collected() -> AsyncIterator[Item]:
+            await call.ended.awaited()
+            while results:
+                yield results.pop(0)
+            call.result()
+
+        return collected()
+
     def draw(self, items: Iterable[Item]) -> AsyncIterator[Item]:
-        """The items of a synchronous generator, as they come. If the stage ends first, that generator is closed."""
+        """The items of a generator that may be endless, as they come. If the stage ends first, that is closed."""
         self._drawn = handoff = Handoff[Item](AHEAD_BYTES, weight)
         self._calls.put(Call(partial(handoff.fill, items), handoff.close))
         return handoff

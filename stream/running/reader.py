@@ -8,9 +8,9 @@ from stream.parsing.prepare import first_opening
 from stream.planning.first_record import frame_source
 from stream.planning.plan import Plan
 from stream.planning.source import SourcePlan
-from stream.reading.framing import Raw
 from stream.reading.mixing import Demand, Lane, MixReader, batch_bytes_for
 from stream.reading.packed import PackedSequence
+from stream.reading.raw_records import Raw
 from stream.reading.reader import Reader
 from stream.reading.tracking import Batches
 
@@ -24,8 +24,6 @@ class PlanReader:
         self._checksums = checksums
         # A finished run only checks its inputs, and has no mix to ask for them.
         self.demand = Demand([2**40] * len(plan.sources) if plan.schedule.is_finished else plan.shares)
-        # How many records the read stage has handed on, in first epochs.
-        self.records = 0
         lanes, first_index = [], 0
         for source, share in zip(plan.sources, plan.shares, strict=True):
             count = len(source.schedule.starts)

@@ -3,16 +3,17 @@
 `chain.py` makes them overlap in a run, and `stream.stages` gives them to users one by one.
 """
 
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, closing
 from typing import TYPE_CHECKING, Any, Protocol
 
-from stream.errors import SettingsError, Stopped
+from stream.errors import Stopped
 from stream.model.batches import Batch
 from stream.model.records import Sequence
 from stream.reading.packed import as_json
 from stream.running.host import Host
-from stream.running.pump import StageThread, Stream, with_waiting
+from stream.running.pump import StageThread, Stream, has_waiting, with_waiting
 from stream.running.run import Run
 from stream.running.state import State
 from stream.running.steps import Step, through
@@ -35,10 +36,9 @@ class Output(Protocol):
 
 async def read(run: Run, *, for_user: bool) -> AsyncGenerator[Batch[Any], None]:
     """Raw records. A user's stage expects them as JSON, even where they were packed rows."""
-    reader = run.reader
+    batches = run.reader.batches
     async with StageThread("read", run.host) as thread:
-        async for batch in thread.draw(as_json(reader.batches) if for_user else reader.batches):
-            reader.records += 0 if batch.origin and batch.origin.epoch else len(batch.lines)
+        async for batch in thread.draw(as_json(batches) if for_user else batches):
             yield batch
 
 
@@ -76,34 +76,43 @@ async def _applied(
     async with aclosing(batches), StageThread(name, run.host) as thread:
         steps = await thread.call(make_steps)
         if opens:
-            async for result in thread.draw(through(steps, [Batch("")])):
+            async for result in thread.collect(through(steps, [Batch("")])):
                 yield result
+        under_way: deque[AsyncIterator[Batch[Any]]] = deque()
         async for batch in batches:
-            async for result in thread.draw(through(steps, with_waiting(batch, batches))):
-                yield result
+            under_way.append(thread.collect(through(steps, with_waiting(batch, batches))))
+            # A batch that is waiting goes to the thread first, so that this never stands idle between two.
+            while len(under_way) > has_waiting(batches):
+                async for result in under_way.popleft():
+                    yield result
 
 
 async def pack(batches: Stream[Batch[Sequence]], run: Run, state: State) -> "AsyncGenerator[Bins, None]":
-    """Complete bins. On a stop, those that were packed still go on, and all that was not packed is read again."""
-    stats, read_before, warnings = state.stats, state.stats.records_read, Warnings(run.plan)
+    """Complete bins, and an empty `Bins` where batches complete none. A stop takes effect here, between two of them."""
+    stats, warnings = state.stats, Warnings(run.plan)
 
     def packed(fitted: list[Batch[Sequence]]) -> "Iterator[Bins]":
         for batch in fitted:
             warnings.watch(batch)
-            yield from state.feed(batch)
+            yield from until_stopped(state.feed(batch, even_empty=batch is fitted[-1] or not state.has_begun))
             if stats.ended_by:
                 return
             run.report(stats)
-            if run.host.stop.is_set:
-                raise Stopped
+            raise_if_stopped()
 
     def rest() -> "Iterator[Bins]":
-        if not stats.ended_by and (lost := run.reader.records - stats.records_read + read_before) > 0:
-            rule = "a stage must yield each batch that it gets, changed only through .filter() and .map()"
-            raise SettingsError(f"{lost:,} records were read, and neither packed nor counted as dropped; {rule}")
-        yield from state.finish()
+        yield from until_stopped(state.finish())
         warnings.finish(stats)
         run.report(stats)
+
+    def until_stopped(runs: "Iterator[Bins]") -> "Iterator[Bins]":
+        for bins in runs:
+            yield bins
+            raise_if_stopped()
+
+    def raise_if_stopped() -> None:
+        if run.host.stop.is_set:
+            raise Stopped
 
     async with StageThread("pack", run.host) as thread:
         await thread.enter(lambda: closing(state))

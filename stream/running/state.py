@@ -79,7 +79,7 @@ class State:
             for each, share in zip(plan.sources, plan.shares, strict=True)
         ]
 
-    def feed(self, batch: Batch[Sequence]) -> Iterator["Bins"]:
+    def feed(self, batch: Batch[Sequence], *, even_empty: bool) -> Iterator["Bins"]:
         """The bins that `batch` completes. A fault in a recipe's source comes after those that precede it."""
         with self._lock:
             try:
@@ -90,7 +90,8 @@ class State:
                 self._failure = error
                 raise
             self.has_begun = True
-        yield from self._packer.gathered(sources=self._wants_sources, flushed=flushed)
+        if even_empty or flushed or self._packer.has_bins:
+            yield from self._packer.gathered(sources=self._wants_sources, flushed=flushed)
         if fault is not None:
             raise fault
 

@@ -146,10 +146,13 @@ class Compression(NamedTuple):
     # Is given the magic.
     decoder: Callable[[bytes], Decoder]
 
+    def begins(self, start: bytes) -> bool:
+        """`pzstd` puts a skippable frame first."""
+        return start.startswith(self.magic) or (self.magic == _ZSTD_MAGIC and bool(_ZSTD_SKIPPABLE.match(start)))
 
-_ZSTD = Compression("zstd", (".zst", ".zstd"), _ZSTD_MAGIC, lambda _: Zstd())
+
 COMPRESSIONS = (
-    _ZSTD,
+    Compression("zstd", (".zst", ".zstd"), _ZSTD_MAGIC, lambda _: Zstd()),
     Compression("gzip", (".gz",), b"\x1f\x8b", partial(Members, partial(zlib.decompressobj, wbits=31))),
     Compression("bz2", (".bz2",), b"BZh", partial(Members, bz2.BZ2Decompressor)),
     Compression("xz", (".xz",), b"\xfd7zXZ\0", partial(Members, partial(lzma.LZMADecompressor, lzma.FORMAT_XZ))),
@@ -158,7 +161,7 @@ COMPRESSIONS = (
 
 def _decoder_for(start: bytes, name: str) -> tuple[str, Decoder]:
     for each in COMPRESSIONS:
-        if start.startswith(each.magic) or (each is _ZSTD and _ZSTD_SKIPPABLE.match(start)):
+        if each.begins(start):
             return each.name, each.decoder(each.magic)
         if each.magic.startswith(start):
             raise DataError("the compressed stream is truncated; fetch or write the file again", name)

@@ -18,7 +18,7 @@ _ABOUT_THE_DATA = re.compile(
     r"[._]|(readme|licen[cs]e|copying|notice|citation|changelog|(md5|sha\d*|check)sums?)\b", re.IGNORECASE
 )
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"')
-_MAGICS = (*(each.magic for each in COMPRESSIONS), *(each.start for each in TABLE_FORMATS if not each.is_doubtful))
+_TABLE_STARTS = tuple(each.start for each in TABLE_FORMATS if not each.is_doubtful)
 _START_BYTES = 256
 # bz2 gives nothing before it has a whole block.
 _FIRST_BLOCK_BYTES = 1 << 20
@@ -57,7 +57,8 @@ def _is_data(name: str, read_start: ReadStart) -> bool | None:
 
 
 def _begins_as_data(start: bytes) -> bool:
-    return start.startswith(_MAGICS) or _JSON_START.match(start) is not None
+    is_compressed = any(each.begins(start) for each in COMPRESSIONS)
+    return is_compressed or start.startswith(_TABLE_STARTS) or _JSON_START.match(start) is not None
 
 
 def _is_compressed_text(name: str, read_start: ReadStart) -> bool:

@@ -1,9 +1,7 @@
 """Downloads from any URL, through failures. All bytes come from one version, and a short read is an error."""
 
-import queue
-import threading
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 
 from stream.errors import io_errors
@@ -11,16 +9,13 @@ from stream.storage.buckets import BLOCK_BYTES, bucket_input, bucket_range
 from stream.storage.clients import filesystem_of, is_web, public_name
 from stream.storage.failures import os_errors
 from stream.storage.inputs import Input
-from stream.storage.local import CHUNK_BYTES, IDLE, Chunks
-from stream.storage.retry import Patience, Retries, ask, in_thread
+from stream.storage.local import IDLE, Chunks
+from stream.storage.retry import Patience, Retries, ask
 from stream.storage.web import WebDownload, WebInput, web_input, web_range
-from stream.threads import TICK
+from stream.threads import Handoff, Job
 
 # One try at the bytes from a start to an end.
 Attempt = Callable[[int, int | None], Chunks]
-
-# Room for a whole block, so that the next one is fetched while this one is used.
-_CHUNKS_AHEAD = BLOCK_BYTES // CHUNK_BYTES + 1
 
 
 def remote_input(url: str, patience: Patience) -> Input:
@@ -71,33 +66,10 @@ def _persistently(name: str, attempt: Attempt, start: int, end: int | None) -> C
 
 
 def _read_ahead(chunks: Chunks, patience: Patience) -> Chunks:
-    """Another thread waits for the server, which leaves this one free to stop. None in the queue ends it."""
-    fetched, is_unwanted = queue.Queue[bytes | None](_CHUNKS_AHEAD), threading.Event()
-
-    def fetch() -> None:
-        try:
-            with closing(chunks):
-                for chunk in chunks:
-                    if is_unwanted.is_set():
-                        return
-                    fetched.put(chunk)
-        finally:
-            fetched.put(None)
-
-    fetching = in_thread(fetch, "fetch")
-    try:
-        while (chunk := _next_or_idle(fetched)) is not None:
+    """Another thread waits for the server, up to one block ahead, which leaves this one free to stop."""
+    with closing(fetched := Handoff[bytes](BLOCK_BYTES, len)):
+        Job("fetch", partial(fetched.fill, chunks), holds_exit=False)
+        for pieces in fetched.in_groups():
             patience.check()
-            yield chunk
-    finally:
-        is_unwanted.set()
-        while not fetched.empty():  # The thread may be waiting for room.
-            fetched.get()
-    fetching.result()
+            yield from pieces or [IDLE]
     patience.answered()
-
-
-def _next_or_idle(fetched: queue.Queue[bytes | None]) -> bytes | None:
-    with suppress(queue.Empty):
-        return fetched.get(timeout=TICK)
-    return IDLE

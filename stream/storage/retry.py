@@ -122,7 +122,7 @@ def _awaited(attempt: Future[Result], patience: Patience, watch: Callable[[float
         attempt.cancel()
 
 
-def in_thread(work: Callable[[], Result], name: str = "ask") -> Future[Result]:
+def in_thread(work: Callable[[], Result]) -> Future[Result]:
     """Begin work that is harmless if it ends late. Unlike an executor's thread, no exit waits for it."""
     future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
@@ -133,5 +133,5 @@ def in_thread(work: Callable[[], Result], name: str = "ask") -> Future[Result]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name=f"streampack-{name}", daemon=True).start()
+    threading.Thread(target=run, name="streampack-ask", daemon=True).start()
     return future

@@ -84,7 +84,7 @@ class FolderOutput:
         folder, last, ledger = self._folder, self._committer.last, self._run.ledger()
         if last is None and folder.siblings and (differences := folder.siblings[0].differences(ledger)):
             raise ResumeError(f"{folder.location}: this shard does not match the others in the folder: {differences}")
-        with self._writing():
+        with self._changing():
             self._committer.tidy(folder.scratch)
             if self._start is not None:
                 (start, indices), self._start = self._start, None
@@ -103,7 +103,7 @@ class FolderOutput:
         if not self._has_begun:
             self._begin()
         self._layout, left = bins.layout, bins
-        with self._writing():
+        with self._changing():
             while len(left):
                 room = None if bins.held_out else self._room(left)
                 head, left = left.split(len(left) if room is None else room)
@@ -123,7 +123,7 @@ class FolderOutput:
                 self._folder.sightings.note(self._run.moved)
 
     def commit(self) -> None:
-        with self._writing():
+        with self._changing():
             if not self._is_finished:
                 self._stage_parts()
                 self._checkpoint(complete=True)
@@ -149,7 +149,7 @@ class FolderOutput:
         if self._is_torn:
             self._acknowledge_commit()
             return
-        with self._writing():
+        with self._changing():
             unfinished = [part.stage_unfinished(self._layout) for part in self._open.values() if part.counts.bins]
             self._checkpoint(unfinished, is_last=True)
 
@@ -164,7 +164,8 @@ class FolderOutput:
         return self._committer.last.manifest.inputs if self._committer.last else []
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _changing(self) -> Iterator[None]:
+        """Around each change to the folder. What it has committed is then acknowledged."""
         self._is_torn = True
         with io_errors(self._folder.location, "write to it"):
             yield

@@ -12,6 +12,7 @@ from contextlib import aclosing
 
 import anyio
 import pytest
+from inside_kit import FolderRun, Stopped
 from support import EOS, is_open, jsonl, of_lengths, own_threads, rows, sequences, wait_until
 
 import stream
@@ -325,3 +326,22 @@ async def test_cancelling_a_folder_checkpoints_and_calling_again_resumes(tmp_pat
     stats = await stream.pack_to_folder(records, tmp_path / "out", **options)
     assert stats.records_read == 45
     assert rows(stream.BinReader(tmp_path / "out")) == rows(stream.pack(records, **options))
+
+
+@pytest.mark.parametrize("shuffle", [0, 1000], ids=["one batch", "the last flush"])
+def test_a_stop_does_not_wait_for_all_the_bins_of(tmp_path, monkeypatch, shuffle):
+    """Padding makes each bin larger than all that may wait to be written."""
+    (tmp_path / "in.jsonl").write_bytes(jsonl(of_lengths(*[1] * 300)))
+    options = {"pack_size": 1 << 18, "pad": True, "max_sequences": 1, "shuffle": shuffle, "part_bins": 1}
+
+    def stop_at_the_first_part(descriptor):
+        if (tmp_path / "out/part-00000.jsonl.zst").exists():
+            wait_until(lambda: runs)
+            runs[0].signal()
+
+    runs = []
+    monkeypatch.setattr(os, "fsync", stop_at_the_first_part)
+    runs.append(FolderRun(tmp_path / "in.jsonl", tmp_path / "out", **options))
+    with pytest.raises(Stopped):
+        runs[0].result()
+    assert len(list(tmp_path.glob("out/part-*"))) < 20

@@ -1,6 +1,9 @@
 """A chain by hand is held to what a run is."""
 
 import logging
+import subprocess
+import sys
+from contextlib import aclosing
 
 import anyio
 import pytest
@@ -50,27 +53,68 @@ def test_an_unused_option_and_a_short_budget_are_reported(caplog, packed):
     ]
 
 
-def test_a_recipe_gives_the_rows_of_a_run():
-    mix = [
-        RecipeSource("loud", [{"text": f"A{number}"} for number in range(50)], weight=1, normalize="lowercase"),
-        RecipeSource("plain", [{"body": f"B{number}"} for number in range(90)], weight=2, text_field="body"),
-    ]
-    recipe = Recipe(mix, max_tokens=300, **BYTES)
-    assert rows(by_hand(recipe)) == rows(in_a_run(recipe)) != []
+def test_a_recipe_is_refused():
+    with pytest.raises(stream.SettingsError, match="cannot take a recipe"):
+        by_hand(Recipe([RecipeSource("a", [{"text": "a"}])]), **BYTES)
 
 
-def test_records_that_a_stage_loses_stop_the_chain_and_empty_batches_need_not_pass(tmp_path):
+@pytest.fixture
+def files(tmp_path):
     for name in "abc":
         (tmp_path / f"{name}.jsonl").write_bytes(jsonl([{"text": name}] * 2))
+    return sorted(tmp_path.iterdir())
 
-    def passing(keep):
-        async def stage(batches):
+
+def yielding(times, until=None):
+    async def stage(batches):
+        async with aclosing(batches):
             async for batch in batches:
-                if keep(batch):
+                for _ in range(times(batch)):
                     yield batch
+                if until in batch.records:
+                    return
 
-        return stage
+    return stage
 
-    with pytest.raises(stream.SettingsError, match="2 records were read, and neither packed nor counted"):
-        by_hand(tmp_path, passing(lambda batch: "b" not in batch.records), **BYTES)
-    assert rows(by_hand(tmp_path, passing(lambda batch: batch.records), **BYTES)) == rows(in_a_run(tmp_path, **BYTES))
+
+@pytest.mark.parametrize(
+    "stage",
+    [yielding(lambda batch: "b" not in batch.records), yielding(lambda _: 2), yielding(lambda _: 1, until="a")],
+    ids=["loses a batch", "repeats", "ends early"],
+)
+def test_records_that_are_lost_or_repeated_stop_the_chain(files, stage):
+    with pytest.raises(stream.SettingsError, match="records were lost or repeated"):
+        by_hand(files, stage, **BYTES)
+
+
+def test_empty_batches_need_not_pass_and_a_budget_may_end_the_chain(files):
+    for options in (BYTES, BYTES | {"max_tokens": 4}):
+        found = by_hand(files, yielding(lambda batch: bool(batch.records)), **options)
+        assert rows(found) == rows(in_a_run(files, **options))
+
+
+def test_one_reading_may_follow_another(files):
+    async def and_more(batches):
+        settings = stream.Settings(**BYTES)
+        for each in (batches, stages.parse(stages.read(files[1:], settings), settings)):
+            async for batch in each:
+                yield batch
+
+    assert rows(by_hand(files[0], and_more, **BYTES)) == rows(in_a_run(files, **BYTES))
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_script_that_breaks_out_of_a_chain_exits(backend):
+    script = f"""
+import anyio, itertools, stream
+from stream import stages
+async def main():
+    settings = stream.Settings(pack_size=2)
+    batches = stages.read(({{"input_ids": [1, 2]}} for _ in itertools.count()), settings)
+    for stage in (stages.parse, stages.tokenize, stages.fit, stages.pack):
+        batches = stage(batches, settings)
+    async for _ in batches:
+        break
+anyio.run(main, backend={backend!r})
+"""
+    assert subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, timeout=60).returncode == 0

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import zstandard
 from feed_kit import OPTIONS, finish, lines, packed, write
 from folder_kit import interrupted, pack
 from support import jsonl, texts_of
@@ -29,6 +30,13 @@ def test_folders_and_globs_have_a_stable_order(file, tmp_path):
     assert texts_of([folder / "xaa", folder / "a[1].jsonl", folder / "xaa"]) == list("313")
     with pytest.raises(stream.DataError, match="no match"):
         texts_of([folder, f"{folder}/*.csv"])
+
+
+def test_a_folder_has_the_zstd_file_without_a_suffix_that_pzstd_wrote(file, tmp_path):
+    frame = zstandard.compress(jsonl([{"text": "b"}]))
+    file(b"\x50\x2a\x4d\x18\4\0\0\0" + len(frame).to_bytes(4, "little") + frame, "set/b")
+    file(jsonl([{"text": "a"}]), "set/a.jsonl")
+    assert texts_of(tmp_path / "set") == ["a", "b"]
 
 
 @pytest.mark.parametrize("source", ["feed", "feed/*/*.jsonl", "feed/**"])

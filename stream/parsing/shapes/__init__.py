@@ -19,7 +19,7 @@ from stream.parsing.shapes.pair import AlpacaReader, CompletionReader
 from stream.parsing.shapes.reader import ShapeReader
 from stream.parsing.shapes.suggestions import suggestion_for
 from stream.parsing.shapes.text import TextReader
-from stream.reading.lists import ItemKind
+from stream.reading.formats.json_lists import ItemKind
 from stream.reading.packed import BOUNDARY_KEYS
 from stream.settings import Settings, Shape
 

@@ -14,7 +14,7 @@ from stream.model.positions import BatchPosition, InputPosition
 from stream.reading.following.identity import Known, Roster, as_seen
 from stream.reading.following.probing import Probe, opened_if_same
 from stream.reading.following.tail import Tail
-from stream.reading.frames import FrameSource
+from stream.reading.frame_source import FrameSource
 from stream.reading.raw_records import Raw
 from stream.reading.tracking import Batches, Look, Tracker, checksum
 from stream.storage.inputs import Input

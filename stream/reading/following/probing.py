@@ -11,7 +11,7 @@ from stream.errors import ResumeError, io_errors
 from stream.model.positions import InputPosition
 from stream.reading.following.birth import birth_of
 from stream.reading.following.tail import Tail
-from stream.reading.frames import FrameSource
+from stream.reading.frame_source import FrameSource
 from stream.reading.raw_records import Raw
 from stream.reading.tracking import Tracker, checksum
 

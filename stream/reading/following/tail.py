@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-from stream.reading.frames import FrameSource, capped
+from stream.reading.frame_source import FrameSource, capped
 from stream.reading.raw_records import FrameStream
 from stream.storage.compression import Decompressor
 from stream.storage.input_formats import TABLE_FORMATS, InputFormat, table_format

@@ -120,32 +120,48 @@ async def with_workers_once_they_pay(
     there: Callable[[Workers, Batches], Batches],
 ) -> AsyncGenerator[Batch[Any], None]:
     """Begins with the stages `here`, and keeps to them while any workers start. So a short run costs nothing more."""
-    began, pace = time.monotonic(), None
-    workers: Workers | None = None
-    is_loaded = is_decided = has_changed = False
-
-    async def until_workers_are_ready() -> AsyncGenerator[Batch[Any], None]:
-        nonlocal pace, workers, is_decided, has_changed
-        async for batch in raw:
-            yield batch
-            if has_changed := bool(workers and workers.are_ready):
-                return
-            if is_decided or not (is_loaded and any(run.shapes.known) and batch.records):
-                continue
-            pace = pace or Pace(time.monotonic() - began)
-            if is_decided := pace.has_long_to_go(run.reader.meter.bytes_read, run.reader.meter.bytes_total):
-                count = _count(run, batch, pace.cores_used)
-                workers = start(count) if count else None
-
+    switch = _Switch(run, start)
     async with aclosing(raw):
-        async with aclosing(here(until_workers_are_ready())) as results:
+        async with aclosing(here(switch.until_ready(raw))) as results:
             async for result in results:
-                is_loaded = True
+                switch.has_results = True
                 yield result
-        if workers and has_changed:
-            async with aclosing(there(workers, raw)) as results:
+        if switch.ready_workers:
+            async with aclosing(there(switch.ready_workers, raw)) as results:
                 async for result in results:
                     yield result
+
+
+class _Switch:
+    """Watches the raw batches go by, and starts workers if the run has long to go."""
+
+    def __init__(self, run: Run, start: Callable[[int], Workers]) -> None:
+        self._run = run
+        self._start = start
+        self._began = time.monotonic()
+        self._pace: Pace | None = None
+        self._is_decided = False
+        # So the tokenizer has loaded.
+        self.has_results = False
+        self.ready_workers: Workers | None = None
+
+    async def until_ready(self, raw: Batches) -> AsyncGenerator[Batch[Any], None]:
+        workers = None
+        async for batch in raw:
+            yield batch
+            workers = workers or self._started(batch)
+            if workers and workers.are_ready:
+                self.ready_workers = workers
+                return
+
+    def _started(self, batch: Batch[Any]) -> Workers | None:
+        run = self._run
+        if self._is_decided or not (self.has_results and any(run.shapes.known) and batch.records):
+            return None
+        self._pace = self._pace or Pace(time.monotonic() - self._began)
+        self._is_decided = self._pace.has_long_to_go(run.reader.meter.bytes_read, run.reader.meter.bytes_total)
+        count = _count(run, batch, self._pace.cores_used) if self._is_decided else 0
+        return self._start(count) if count else None
 
 
 def _count(run: Run, batch: Batch[Any], cores_used: float) -> int:

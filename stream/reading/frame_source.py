@@ -6,8 +6,8 @@ from typing import IO, Any
 
 from stream.errors import DataError, io_errors
 from stream.reading.formats import ChooseColumns, cutter_for
+from stream.reading.formats.json_lists import KindOfItem
 from stream.reading.framing import Framer
-from stream.reading.lists import KindOfItem
 from stream.reading.objects import iterable_frames, numbered
 from stream.reading.raw_records import Frames, FrameStream
 from stream.reading.tables import table_records
