@@ -27,8 +27,9 @@ INTERNAL = {
     *("Settings", "Options", "SourceOptions", "Recipe.settings", "RecipeSource.settings", "BinReader.portion"),
     *("Batch.holding", "Batch.changed", "Batch.settle", "Batch.before", "Batch.since", "SourceStats.end_epochs"),
     *(f"Batch.{name}" for name in ("notes", "weight", "vocabulary", "progress", "met", "ends", "masked", "origin")),
-    *("Batch.held_out", "Batch.sources", "Bins.layout", "Bins.flushed", "Bins.inputs", "Sequence.tied"),
+    *("Batch.held_out", "Batch.sources", "Bins.flushed", "Bins.inputs", "Sequence.tied"),
     *(f"Columns.{name}" for name in ("end_to_end", "of", "coming_from", "take", "trained", "values", "tied")),
+    *("RowLayout.run_bins", "RowLayout.slots_of"),
     *("Stats.total", "Stats.update_shares", "Stats.update_fill", "Source.kept_json"),
     *(f"TrainerMixin.{name}" for name in ("save_model", "get_resumed_dataloader", "compute_loss", "evaluation_loop")),
 }

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from stream.model.batches import Batch, Reject
     from stream.model.bins import Bin, Bins
     from stream.model.columns import Columns
+    from stream.model.layout import RowLayout
     from stream.model.records import Chat, Completion, Sequence, Tokens
     from stream.model.sources import Source
     from stream.model.stats import SourceStats, Stats
@@ -33,6 +34,7 @@ _HOMES = {
     "stream.model.batches": ("Batch", "Reject"),
     "stream.model.bins": ("Bin", "Bins"),
     "stream.model.columns": ("Columns",),
+    "stream.model.layout": ("RowLayout",),
     "stream.model.records": ("Chat", "Completion", "Sequence", "Tokens"),
     "stream.model.sources": ("Source",),
     "stream.model.stats": ("SourceStats", "Stats"),
@@ -63,6 +65,7 @@ __all__ = [
     "RecipeSource",
     "Reject",
     "ResumeError",
+    "RowLayout",
     "Sequence",
     "Settings",
     "SettingsError",

@@ -136,27 +136,18 @@ class StageThread:
             call.run()
             del call
 
-    async def call(self, work: Callable[..., Item], *arguments: Any) -> Item:
+    def begin(self, work: Callable[..., Item], *arguments: Any) -> Call[Item]:
         self._calls.put(call := Call(partial(work, *arguments)))
+        return call
+
+    async def call(self, work: Callable[..., Item], *arguments: Any) -> Item:
+        call = self.begin(work, *arguments)
         await call.ended.awaited()
         return call.result()
 
     async def enter(self, make: Callable[[], AbstractContextManager[Item]]) -> Item:
         """It is left in this thread too, when the stage ends."""
         return await self.call(lambda: self._entered.enter_context(make()))
-
-    def collect(self, items: Iterable[Item]) -> AsyncIterator[Item]:
-        """Begins at once to draw all of a few items. Any failure comes after those that came before it."""
-        results: list[Item] = []
-        self._calls.put(call := Call(partial(results.extend, items)))
-
-        async def collected() -> AsyncIterator[Item]:
-            await call.ended.awaited()
-            while results:
-                yield results.pop(0)
-            call.result()
-
-        return collected()
 
     def draw(self, items: Iterable[Item]) -> AsyncIterator[Item]:
         """The items of a generator that may be endless, as they come. If the stage ends first, that is closed."""
@@ -170,7 +161,7 @@ class StageThread:
     async def __aexit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         if self._drawn:
             self._drawn.close()
-        self._calls.put(leaving := Call(partial(self._entered.__exit__, kind, error, trace)))
+        leaving = self.begin(self._entered.__exit__, kind, error, trace)
         self._calls.put(None)
         await leaving.ended.awaited()
         leaving.result()

@@ -4,7 +4,7 @@
 """
 
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, closing
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -16,9 +16,10 @@ from stream.running.host import Host
 from stream.running.pump import StageThread, Stream, has_waiting, with_waiting
 from stream.running.run import Run
 from stream.running.state import State
-from stream.running.steps import Step, through
+from stream.running.steps import Outcome, Step, outcome_of, through
 from stream.running.warnings import Warnings
 from stream.settings import StageName
+from stream.threads import Call
 
 if TYPE_CHECKING:
     from stream.model.bins import Bins
@@ -76,15 +77,19 @@ async def _applied(
     async with aclosing(batches), StageThread(name, run.host) as thread:
         steps = await thread.call(make_steps)
         if opens:
-            async for result in thread.collect(through(steps, [Batch("")])):
+            for result in await thread.call(lambda: list(through(steps, [Batch("")]))):
                 yield result
-        under_way: deque[AsyncIterator[Batch[Any]]] = deque()
+        under_way: deque[Call[Outcome]] = deque()
         async for batch in batches:
-            under_way.append(thread.collect(through(steps, with_waiting(batch, batches))))
+            under_way.append(thread.begin(outcome_of, steps, with_waiting(batch, batches)))
             # A batch that is waiting goes to the thread first, so that this never stands idle between two.
             while len(under_way) > has_waiting(batches):
-                async for result in under_way.popleft():
-                    yield result
+                await under_way[0].ended.awaited()
+                results, error = under_way.popleft().result()
+                while results:
+                    yield results.pop(0)
+                if error is not None:
+                    raise error
 
 
 async def pack(batches: Stream[Batch[Sequence]], run: Run, state: State) -> "AsyncGenerator[Bins, None]":

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from stream.tokenizer.tokenizer import Tokenizer
 
 Step = Callable[[Batch[Any]], Iterable[Batch[Any]]]
+# Some batches, and any failure after them. What came before a failure is packed before that is reported.
+Outcome = tuple[list[Batch[Any]], BaseException | None]
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,15 @@ def through(steps: Iterable[Step], batches: Iterable[Batch[Any]]) -> Iterator[Ba
     for step in steps:
         batches = _each(step, batches)
     return iter(batches)
+
+
+def outcome_of(steps: Iterable[Step], batches: Iterable[Batch[Any]]) -> Outcome:
+    results: list[Batch[Any]] = []
+    try:
+        results.extend(through(steps, batches))
+    except BaseException as error:
+        return results, error
+    return results, None
 
 
 def _each(step: Step, batches: Iterable[Batch[Any]]) -> Iterator[Batch[Any]]:

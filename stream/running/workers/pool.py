@@ -18,10 +18,11 @@ import loky.backend.resource_tracker
 from stream.errors import DataError, SettingsError, Stopped, speaks_of_flags
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
+from stream.running.steps import Outcome
 from stream.running.tokenizer import Identity
 from stream.running.workers import worker
 from stream.running.workers.slots import Slot
-from stream.running.workers.worker import Assignment, Outcome
+from stream.running.workers.worker import Assignment, Report
 from stream.threads import Signal
 
 log = logging.getLogger("stream")
@@ -97,19 +98,19 @@ class Pool:
         done.add_done_callback(lambda _, ended=task.ended: ended.set())
         return task
 
-    def receive(self, task: Task) -> tuple[list[Batch[Any]], BaseException | None]:
+    def receive(self, task: Task) -> Outcome:
         """The results of a task that has ended, and the error that came after them."""
         with self._open(self._receiving), _os_errors():
             task.done.result()
-            outcome: Outcome = self._slots[task.slot].get()
+            report: Report = self._slots[task.slot].get()
         self._free.append(task.slot)
-        for warning in (each for each in outcome.warnings if each not in self._warned):
+        for warning in (each for each in report.warnings if each not in self._warned):
             self._warned.add(warning)
             log.warning("%s", warning)
-        if outcome.results:
-            self._accept(outcome.identity)
-        placed = zip(task.positions, outcome.results, strict=False)
-        return [_placed(position, result) for position, results in placed for result in results], outcome.error
+        if report.results:
+            self._accept(report.identity)
+        placed = zip(task.positions, report.results, strict=False)
+        return [_placed(position, result) for position, results in placed for result in results], report.error
 
     def close(self) -> None:
         """Workers hold nothing that is needed, so they are killed."""

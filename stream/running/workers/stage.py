@@ -14,7 +14,7 @@ from stream.model.batches import Batch
 from stream.reading.packed import PackedSequence
 from stream.running.pump import StageThread, Stream, with_waiting
 from stream.running.run import Run
-from stream.running.steps import Step, through
+from stream.running.steps import Step, outcome_of
 from stream.running.workers.sizing import Pace, affordable, free_memory, usable_cores
 from stream.threads import Job
 
@@ -76,9 +76,9 @@ class Workers:
                     for batch in waiting:
                         yield batch
                     continue
+                ready, error = await thread.call(outcome_of, steps, waiting)
                 await self._room.acquire()
-                task, error = await thread.call(self._sent, steps, waiting)
-                yield task
+                yield await thread.call(self._pool.send, ready)
                 if error is not None:
                     raise error
 
@@ -87,15 +87,6 @@ class Workers:
         if "prepare" in self._names:
             return [partial(run.shapes, is_prepared=False)]
         return [run.steps.prepare(), run.shapes] if "parse" in self._names else []
-
-    def _sent(self, steps: list[Step], batches: list[Batch[Any]]) -> tuple["Task", Exception | None]:
-        """What came before a fault is packed before that is reported."""
-        ready: list[Batch[Any]] = []
-        try:
-            ready.extend(through(steps, batches))
-        except Exception as error:
-            return self._pool.send(ready), error
-        return self._pool.send(ready), None
 
     async def receive(self, tasks: Stream["Task | Batch[Any]"]) -> AsyncGenerator[Batch[Any], None]:
         async with aclosing(tasks), StageThread("receive", self._run.host) as thread:

@@ -40,7 +40,7 @@ class Assignment:
 
 
 @dataclass
-class Outcome:
+class Report:
     """For each batch of a task, the batches that came of it. An `error` came after the last of them."""
 
     results: list[list[Batch[Any]]] = field(default_factory=list)
@@ -69,22 +69,22 @@ class _Worker:
         self._trials = given.trials()
 
     def work(self, number: int) -> None:
-        outcome, slot = Outcome(identity=self._identity), self._slots[number]
+        report, slot = Report(identity=self._identity), self._slots[number]
         try:
             if self._failure:
                 raise self._failure
             for batch, expected in slot.get():
                 self._trials.require(batch, expected)
-                outcome.results.append([])
-                outcome.results[-1].extend(through(self._steps, [batch]))
+                report.results.append([])
+                report.results[-1].extend(through(self._steps, [batch]))
         except BaseException as error:
-            outcome.error = error
-        failures = [each.origin.failure for results in outcome.results for each in results if each.origin]
-        for failure in (each for each in (outcome.error, *failures) if each and not isinstance(each, StreamError)):
+            report.error = error
+        failures = [each.origin.failure for results in report.results for each in results if each.origin]
+        for failure in (each for each in (report.error, *failures) if each and not isinstance(each, StreamError)):
             failure.add_note("In a worker process:\n" + "".join(traceback.format_exception(failure)).rstrip())
-        outcome.warnings = [record.getMessage() for record in self._logged.buffer]
+        report.warnings = [record.getMessage() for record in self._logged.buffer]
         self._logged.flush()
-        slot.put(outcome)
+        slot.put(report)
 
 
 _worker: _Worker
@@ -108,7 +108,7 @@ def start(parent: int, lifeline: int, assignment: Slot, slots: list[Slot], speak
 
 
 def work(number: int) -> None:
-    """Replace the batches in a slot by their Outcome."""
+    """Replace the batches in a slot by their Report."""
     _worker.work(number)
 
 
