@@ -49,6 +49,7 @@ class SourceOptions(TypedDict, total=False):
     template_vars: Mapping[str, Any] | str | None
     overlong: Overlong | None
     keep: str | Sequence[str] | None
+    validation_by: str | None
 
 
 class Options(SourceOptions, total=False):
@@ -71,6 +72,7 @@ class Options(SourceOptions, total=False):
     seed: int
     max_tokens: int | str | None
     validation: float | None
+    validation_seed: int
     by_file: bool
     format: FormatName | None
     labels: bool

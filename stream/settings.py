@@ -292,7 +292,7 @@ class Settings:
         Topic.PACKING, None, "The id to pad with. By default EOS, or 0 where there is none.", "ID", least=0
     )
     shuffle: int = option(Topic.PACKING, 0, "Shuffle through a buffer of N sequences.", "N", least=0)
-    seed: int = option(Topic.PACKING, 0, "The seed of --shuffle and --validation.", "S", least=0, most=2**63 - 1)
+    seed: int = option(Topic.PACKING, 0, "The seed of --shuffle.", "S", least=0, most=2**63 - 1)
     max_tokens: int | str | None = option(
         Topic.AMOUNT, None, "Stop at this many tokens to train on, such as 500M or 2B.", "N", convert=_token_count
     )
@@ -303,6 +303,13 @@ class Settings:
         "FRACTION",
         convert=_fraction,
     )
+    validation_by: str | None = option(
+        Topic.AMOUNT,
+        None,
+        "Records that share this field fall on one side; 'record' is all of it. By default a text or opening prompt.",
+        "FIELD",
+    )
+    validation_seed: int = option(Topic.AMOUNT, 0, "Moves the validation split.", "S", least=0, most=2**63 - 1)
     by_file: bool = option(Topic.OUTPUT, False, "Count each input file by itself in the summary.")
 
     format: FormatName | None = option(
@@ -388,6 +395,10 @@ class Settings:
         """Those that the field flags name."""
         paths = self.text_field, self.prompt_field, self.completion_field, self.messages_field
         return [path for path in paths if path]
+
+    @property
+    def validation_field(self) -> str | None:
+        return None if self.validation_by == "record" else self.validation_by
 
     @property
     def date(self) -> datetime.date:

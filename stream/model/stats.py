@@ -25,11 +25,12 @@ class SourceStats(msgspec.Struct):
     tokens_added: int = 0
     trained_tokens_lost: int = 0
     tokens_held_out: int = 0
+    trained_tokens_held_out: int = 0
     sequences: int = 0
     shape: str | None = None
     bos: str | None = None
     eos: str | None = None
-    # Its part of the training split's tokens, and of all trained tokens; and the part of its own that is trained.
+    # Its part of the training split's tokens, and of that split's trained ones; and the part of its own that is trained.
     share: float = 0.0
     loss_share: float = 0.0
     trained_share: float = 0.0
@@ -108,10 +109,10 @@ class Stats(msgspec.Struct):
     def update_shares(self) -> None:
         sources = self.by_source.values()
         tokens = sum(each.tokens_out - each.tokens_held_out for each in sources)
-        trained = sum(each.tokens_trained for each in sources)
+        trained = sum(each.tokens_trained - each.trained_tokens_held_out for each in sources)
         for each in sources:
             each.share = (each.tokens_out - each.tokens_held_out) / max(tokens, 1)
-            each.loss_share = each.tokens_trained / max(trained, 1)
+            each.loss_share = (each.tokens_trained - each.trained_tokens_held_out) / max(trained, 1)
             each.trained_share = each.tokens_trained / max(each.tokens_out, 1)
             if each.bytes_total is not None:
                 estimate = each.bytes_read / each.bytes_total if each.bytes_total else each.epochs_ended

@@ -11,6 +11,8 @@ from stream.model.records import ID_BYTES, Sequence
 from stream.model.stats import SourceStats, Stats, added
 from stream.settings import Settings
 
+_NO_CHANCE = 1e-6
+
 
 class Account:
     """Keeps `stats` up to date. They are its whole state. `names` are those of a recipe's sources."""
@@ -60,6 +62,9 @@ class Account:
             source.sequences += len(batch.records)
             source.tokens_out += tokens
             source.tokens_trained += tokens - _untrained(batch.records)
+            if batch.held_out:
+                held = [each for line, each in zip(batch.lines, batch.records, strict=True) if line in batch.held_out]
+                source.trained_tokens_held_out += sum(each.trained for each in held)
 
     def count_bins(self, bins: list[list[Sequence]], layout: RowLayout, held_out: bool) -> None:
         stats = self.stats
@@ -82,6 +87,13 @@ class Account:
         if (stats.records_read or name) and not stats.records_packed and is_wrong:
             error = nothing_packed(stats, self._first_rejects.get(name))
             raise error if name is None else DataError(str(error), lead=f"source {name!r}: ")
+
+    def require_some_trained(self) -> None:
+        """That all records fall on the validation side is no chance, unless they are very few."""
+        packed, share = self.stats.records_packed, self._settings.validation
+        if share and self.stats.records_held_out == packed and share**packed < _NO_CHANCE:
+            cause = f"all {packed:,} records were held out, since they share the prompt or field that decides"
+            raise DataError(f"{cause}; start anew with --validation-by record, or with a field that tells them apart")
 
 
 def _count_records(stats: Stats | SourceStats, batch: Batch[Sequence], tokens: int, rejects: list[Reject]) -> None:

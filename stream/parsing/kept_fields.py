@@ -24,8 +24,8 @@ def with_sources(batch: Batch[Raw], before: Batch[Raw], settings: Settings) -> B
         source = (isinstance(original, PackedSequence) and original.source) or Source(batch.file, line, 0)
         kept = None
         if settings.keep:
-            fields = [_fields(raw)] if raw is original else [_fields(raw), _fields(original)]
-            found = {path: _first_value(fields, path) for path in settings.keep}
+            fields = fields_of(raw, original)
+            found = {path: first_value(fields, path) for path in settings.keep}
             met.update(f"kept {path}" for path, value in found.items() if value is not None)
             if not isinstance(raw, BadRecord):
                 records[place] = _fault_in(found) or raw
@@ -36,13 +36,17 @@ def with_sources(batch: Batch[Raw], before: Batch[Raw], settings: Settings) -> B
     return batch.holding(records, sources=sources, met=frozenset(met))
 
 
+def fields_of(raw: Raw, original: Raw) -> list[Record]:
+    return [_fields(raw)] if raw is original else [_fields(raw), _fields(original)]
+
+
 def _fields(raw: Raw) -> Record:
     if isinstance(raw, PackedSequence):
         return raw.source.kept if raw.source else {}
     return readable_fields(raw)
 
 
-def _first_value(records: list[Record], path: str) -> Any:
+def first_value(records: list[Record], path: str) -> Any:
     for record in records:
         with suppress(BadRecord):
             if (value := value_at(record, path)) is not None:

@@ -125,6 +125,7 @@ class State:
     def finish(self) -> Iterator["Bins"]:
         """The bins that are still open."""
         self._account.require_some_packed()
+        self._account.require_some_trained()
         with self._lock:
             self._packer.flush()
             self._account.settle()

@@ -14,7 +14,7 @@ from stream.parsing.normalizer import Normalizer
 from stream.parsing.parser import Parser, opening_of
 from stream.parsing.prepare import first_opening, prepared
 from stream.parsing.shapes.reader import ModelFacts
-from stream.parsing.validation_split import with_held_out
+from stream.parsing.validation_split import held_out_by_field, with_held_out
 from stream.settings import Settings, Shape
 from stream.tokenizer.template_files import read_templates
 
@@ -52,8 +52,12 @@ class Steps:
         import stream.model.bins  # noqa: F401 (NumPy loads while the tokenizer does)
         from stream.encoding.encoder import Encoder
 
-        encoder = self._for_each(partial(Encoder, tokenizer=self.tokenizer(), room=room_for(self.settings)))
-        return lambda batch: encoder(with_held_out(batch, self.settings))
+        def step(settings: Settings) -> Step:
+            encoder = Encoder(settings, tokenizer, room)
+            return lambda batch: encoder(with_held_out(batch, settings))
+
+        tokenizer, room = self.tokenizer(), room_for(self.settings)
+        return self._for_each(step)
 
     def fit(self) -> Step:
         from stream.packing.fitting import Fitter
@@ -112,7 +116,7 @@ def _each(step: Step, batches: Iterable[Batch[Any]]) -> Iterator[Batch[Any]]:
 
 
 def _prepared(settings: Settings, raw: Batch[Any]) -> list[Batch[Any]]:
-    return [with_sources(prepared(raw, settings), raw, settings)]
+    return [held_out_by_field(with_sources(prepared(raw, settings), raw, settings), raw, settings)]
 
 
 def _model_facts(load: Callable[[], "Tokenizer | None"], settings: Settings) -> ModelFacts:

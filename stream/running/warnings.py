@@ -55,7 +55,8 @@ class Warnings:
             log.warning("%s", printable(worded(f"{stats.tokens_short:,} tokens short of --max-tokens, since {cause}")))
         is_split = self._settings.validation and self._settings.share[1] == 1
         if is_split and stats.records_packed and not stats.records_held_out:
-            log.warning("%s", worded("no record was held out, so there is no validation split; raise --validation"))
+            advice = "raise --validation, or if all records begin alike, pass --validation-by record"
+            log.warning("%s", worded(f"no record was held out, so there is no validation split; {advice}"))
 
 
 class _UnusedOptions:
@@ -67,7 +68,7 @@ class _UnusedOptions:
         self._has_warned = False
         self._may_change_kind = bool(settings.transform or settings.after or mix)
         self._place = place
-        base = Settings(tokenizer=settings.tokenizer, pack_size=settings.pack_size, after=settings.after)
+        base = Settings.of({name: getattr(settings, name) for name in ("tokenizer", "pack_size", "after", "validation")})
         self._sources = [_UnusedOptions(each.settings(base), place=f"source {each.name!r}: ") for each in mix]
 
     def see_inputs(self, names: Iterable[str]) -> None:
@@ -102,7 +103,9 @@ class _UnusedOptions:
         """Options, each with why it would have no effect, or with something false."""
         settings = self._settings
         unpacked = settings.pack_size is None and "without --pack-size"
-        yield "seed", not (settings.shuffle or settings.validation) and "without --shuffle"
+        yield "seed", not settings.shuffle and "without --shuffle" + "; see --validation-seed" * bool(settings.validation)
+        for name in ("validation_by", "validation_seed"):
+            yield name, not settings.validation and "without --validation"
         yield "pad_id", not (settings.pad or settings.align > 1) and "without --pad or --align"
         yield "open_bins", unpacked or (settings.strategy == "sequential" and "under --strategy sequential")
         for name in ("strategy", "max_sequences", "overlong"):

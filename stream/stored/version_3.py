@@ -35,6 +35,7 @@ class Counts(Struct):
 
 
 class SourceStats(Counts):
+    trained_tokens_held_out: int = 0
     share: float = 0.0
     loss_share: float = 0.0
     trained_share: float = 0.0

@@ -147,7 +147,7 @@ def test_a_record_and_all_its_repeats_and_pieces_are_on_one_side(shards):
     assert all((train + held)[10_000 + number] == 8 for number in range(30))
     assert not faults_in("out")
     stream.pack_to_folder_sync(["s0", "s1"], "plain", pack_size=64, validation=0.25)
-    stream.pack_to_folder_sync(["s0", "s1"], "seeded", pack_size=64, validation=0.25, seed=1)
+    stream.pack_to_folder_sync(["s0", "s1"], "seeded", pack_size=64, validation=0.25, validation_seed=1)
     assert numbers_in("validation", "plain") == held != numbers_in("validation", "seeded")
 
 

@@ -106,7 +106,8 @@ def keys_to_read(settings: Settings, keys: list[str]) -> tuple[set[str], set[str
     if settings.prepare is not None:
         return set(keys), set()
     main = {*_OWN_KEYS, "labels", *MASK_KEYS, "tools", "system", "input", "history", *_roots(settings.field_paths)}
-    return main | _loose_main_keys(settings, keys), _other_keys(settings, keys) | _roots(settings.keep or ())
+    carried = filter(None, [*(settings.keep or ()), settings.validation_field])
+    return main | _loose_main_keys(settings, keys), _other_keys(settings, keys) | _roots(carried)
 
 
 def _loose_main_keys(settings: Settings, keys: list[str]) -> set[str]:
