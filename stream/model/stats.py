@@ -30,7 +30,7 @@ class SourceStats(msgspec.Struct):
     shape: str | None = None
     bos: str | None = None
     eos: str | None = None
-    # Its part of the training split's tokens, and of that split's trained ones; and the part of its own that is trained.
+    # Its part of the training split's tokens, and of the trained ones there; and the part of its own that is trained.
     share: float = 0.0
     loss_share: float = 0.0
     trained_share: float = 0.0

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 
 # Two whole batches, so that the slowest stage waits neither for its next one nor for its last result to be taken.
-_BETWEEN_STEPS_BYTES = 2 << 20
+_AROUND_TOKENIZER_BYTES = 2 << 20
 
 
 def drive(run: Run, consume: Callable[["Chain"], Awaitable[None]]) -> None:
@@ -89,7 +89,8 @@ class Chain:
     def _through(self, names: Iterable[StageName], batches: Batches) -> Batches:
         """A user's stage after `fit` is left out: it must stay one generator when workers take over."""
         for name in names:
-            batches = PURE_STAGES[name](self._ahead(batches, _BETWEEN_STEPS_BYTES), self._run)
+            waiting = self._ahead(batches, AHEAD_BYTES if name == "parse" else _AROUND_TOKENIZER_BYTES)
+            batches = PURE_STAGES[name](waiting, self._run)
             batches = batches if name == "fit" else self._then_users(name, batches)
         return batches
 

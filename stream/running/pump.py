@@ -65,6 +65,7 @@ class Ahead(Generic[Item]):
                     async for item in items:
                         self._send.send_nowait(item)
                         self._room -= weight(item)
+                        del item  # Or it would be held while the next is made.
                         while self._room <= 0:
                             self._taken = anyio.Event()
                             await self._taken.wait()

@@ -82,6 +82,7 @@ async def _applied(
         under_way: deque[Call[Outcome]] = deque()
         async for batch in batches:
             under_way.append(thread.begin(outcome_of, steps, with_waiting(batch, batches)))
+            del batch
             # A batch that is waiting goes to the thread first, so that this never stands idle between two.
             while len(under_way) > has_waiting(batches):
                 await under_way[0].ended.awaited()

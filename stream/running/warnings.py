@@ -68,7 +68,9 @@ class _UnusedOptions:
         self._has_warned = False
         self._may_change_kind = bool(settings.transform or settings.after or mix)
         self._place = place
-        base = Settings.of({name: getattr(settings, name) for name in ("tokenizer", "pack_size", "after", "validation")})
+        base = Settings.of(
+            {name: getattr(settings, name) for name in ("tokenizer", "pack_size", "after", "validation")}
+        )
         self._sources = [_UnusedOptions(each.settings(base), place=f"source {each.name!r}: ") for each in mix]
 
     def see_inputs(self, names: Iterable[str]) -> None:
@@ -103,7 +105,10 @@ class _UnusedOptions:
         """Options, each with why it would have no effect, or with something false."""
         settings = self._settings
         unpacked = settings.pack_size is None and "without --pack-size"
-        yield "seed", not settings.shuffle and "without --shuffle" + "; see --validation-seed" * bool(settings.validation)
+        yield (
+            "seed",
+            not settings.shuffle and "without --shuffle" + "; see --validation-seed" * bool(settings.validation),
+        )
         for name in ("validation_by", "validation_seed"):
             yield name, not settings.validation and "without --validation"
         yield "pad_id", not (settings.pad or settings.align > 1) and "without --pad or --align"

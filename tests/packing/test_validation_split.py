@@ -1,6 +1,7 @@
 """What is held out stays out: records on one subject fall on one side, and only the split's own seed moves it."""
 
 import json
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -64,10 +65,10 @@ def test_ids_go_by_their_prompt_unless_that_is_only_a_first_token():
 
 
 def test_only_its_own_seed_moves_the_split(caplog):
-    texts = [{"text": f"page {n}"} for n in SUBJECTS]
-    assert held_out(texts) == held_out(texts, seed=1, shuffle=9) != held_out(texts, validation_seed=1)
+    lines = partial(held_out, [{"text": f"page {n}"} for n in SUBJECTS], template=None)
+    assert lines() == lines(seed=1, shuffle=9) != lines(validation_seed=1)
     assert caplog.messages == []
-    held_out(texts, seed=1)
+    lines(seed=1)
     assert caplog.messages == ["seed has no effect without shuffle; see validation_seed"]
 
 
