@@ -104,7 +104,9 @@ def _converted(stored: Any, kind: type[Value]) -> Value:
     """A field that an older version lacks takes its default."""
     value = msgspec.convert(stored, kind, from_attributes=True)
     if isinstance(old := _ledger_in(stored), version_1.Ledger):  # As those of version 2 are too.
-        record_old_defaults(_ledger_in(value), old)
+        record_old_defaults(ledger := _ledger_in(value), old)
+        for each in ledger.stats.by_source.values():  # They were not counted then, so this is an estimate.
+            each.trained_tokens_held_out = round(each.tokens_held_out * each.trained_share)
     return value
 
 
