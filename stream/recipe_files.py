@@ -1,6 +1,7 @@
 """A recipe's YAML."""
 
 import glob
+import math
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -25,6 +26,10 @@ _YAML_SLIPS = {
     rb"```": "remove the ``` of Markdown",
 }
 _TAG = "tag:yaml.org,2002:"
+_MOST_LEVELS = 100
+# The characters that all aliases together may stand for, where each value counts for some beside its own.
+_MOST_REPEATED = 16 << 20
+_VALUE_WEIGHT = 16
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
@@ -109,6 +114,7 @@ def _bad_yaml(error: Any, path: str, text: bytes) -> SettingsError:
 
 
 def _decoded(text: bytes) -> dict[str, Any]:
+    _check_size(text)
     loader = _Loader(text)
     root = loader.get_single_node()
     _check_keys(root, [*_File.__struct_fields__, *Options.__annotations__])
@@ -117,6 +123,32 @@ def _decoded(text: bytes) -> dict[str, Any]:
     if not isinstance(mix, list) or not all(isinstance(each, dict) for each in mix):
         raise SettingsError("a recipe needs the key 'mix': a list of sources, each with 'name' and 'inputs'")
     return plain  # type: ignore[no-any-return]
+
+
+def _check_size(text: bytes) -> None:
+    """Aliases of aliases let a few lines stand for gigabytes, and deep nesting overflows the stack of YAML's reader."""
+    sizes: dict[str | None, float] = {}
+    # Each list or mapping that has yet to end: its anchor, and the size of all before it.
+    opened: list[tuple[str | None, float]] = []
+    written = repeated = 0.0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            repeated += sizes.get(event.anchor, 0)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = _VALUE_WEIGHT + len(event.value)
+            written += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, written + repeated))
+            sizes[event.anchor] = math.inf  # An alias within it would repeat it without end.
+            written += _VALUE_WEIGHT
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = written + repeated - before
+        line = event.start_mark.line + 1
+        if repeated > _MOST_REPEATED:
+            raise SettingsError(f"line {line}: the aliases stand for more than {_MOST_REPEATED >> 20} MiB")
+        if len(opened) > _MOST_LEVELS:
+            raise SettingsError(f"line {line}: the values are nested more than {_MOST_LEVELS} levels deep")
 
 
 def _check_keys(node: Any, known: Iterable[str]) -> None:

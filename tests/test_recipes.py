@@ -113,6 +113,29 @@ def test_a_mistake_gets_one_line(text, message):
         stream.load_recipe(saved(text))
 
 
+def levels_of_aliases(form):
+    """Six levels of ten: past the limit, and yet harmless if they were spelled out."""
+    levels = (f"k{n + 1}: &a{n + 1} " + form % ", ".join([f"*a{n}"] * 10) for n in range(6))
+    return "{k0: &a0 {x: y}, " + ", ".join(levels) + "}"
+
+
+@pytest.mark.parametrize("key", ["template_vars", "tokenizer", "<<"])
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (levels_of_aliases("[%s]"), "aliases stand for more than"),
+        (levels_of_aliases("{<<: [%s]}"), "aliases stand for more than"),
+        (f"{{a: &a {'x' * 20_000}, b: [{'*a, ' * 1000}]}}", "aliases stand for more than"),
+        ("&a {a: *a}", "aliases stand for more than"),
+        ("{a: " * 200 + "}" * 200, "nested more than"),
+    ],
+    ids=["lists", "merges", "a long text", "itself", "nesting"],
+)
+def test_a_small_recipe_cannot_stand_for_a_huge_one(key, value, cause):
+    with pytest.raises(stream.SettingsError, match=f"^mix.yaml: line 4: .*{cause}"):
+        stream.load_recipe(saved(f"{MIX}{key}: {value}\n"))
+
+
 @pytest.mark.parametrize("inputs", ["a.jsonl", "'*.jsonl'", "../*/a.jsonl", "~/a.jsonl"])
 @pytest.mark.parametrize("folder", ["my recipes", "v[1]"])
 def test_paths_are_relative_to_the_recipe(folder, inputs, monkeypatch):
