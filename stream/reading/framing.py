@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 
 from stream.errors import DataError
-from stream.reading.formats import Cutter
+from stream.reading.formats import BlankSpace, Cutter
 from stream.reading.formats.json_lists import KindOfItem, layout_of
 from stream.reading.formats.json_text import DocumentCutter, LineCutter
 from stream.reading.raw_records import Frames, FrameStream
 
-_MOST_BLANK_BYTES = 64 << 20
 # A list of objects or of lists of them, or an object that is indented over several lines.
 _DOCUMENT = re.compile(rb'\s*(\[\s*[{\]]|\[\s*\[\s*\{|\{\r?\n[ \t]+")')
 # A start that more bytes may yet make one of those.
@@ -51,7 +50,7 @@ class Framer:
         # Until there is a cutter: the bytes so far, and how many of them have been searched for the layout of a list.
         self._start = b""
         self._searched = 0
-        self._blank_bytes = 0
+        self._blank = BlankSpace(name)
 
     def frames(self, chunks: Iterator[bytes]) -> FrameStream:
         """The records that the next stretch of the file completes."""
@@ -84,9 +83,7 @@ class Framer:
         yield from _filled(self._cutter.finish())
 
     def _feed(self, chunk: bytes) -> Iterator[Frames]:
-        self._blank_bytes = self._blank_bytes + len(chunk) if chunk.isspace() else 0
-        if self._blank_bytes > _MOST_BLANK_BYTES:
-            raise DataError(f"more than {_MOST_BLANK_BYTES >> 20} MiB of blank space in a row", self._name)
+        self._blank.count(chunk, is_blank=chunk.isspace())
         if self._cutter is not None:
             return _filled(self._cutter.feed(chunk))
         self._start += chunk

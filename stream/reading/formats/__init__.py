@@ -8,12 +8,15 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple, Protocol
 
+from stream.errors import DataError
 from stream.reading.raw_records import Frames
 from stream.settings import Settings
 from stream.storage.input_formats import InputFormat
 
 # Given a file's columns: those that may hold the text or tokens, and the others that are to be read.
 ChooseColumns = Callable[[list[str]], tuple[set[str], set[str]]]
+
+_MOST_BLANK_BYTES = 64 << 20
 
 
 class Cutter(Protocol):
@@ -28,6 +31,19 @@ class Cutter(Protocol):
 
     def at_record_boundary(self) -> bool:
         """Whether the file could end here."""
+
+
+class BlankSpace:
+    """Bounds a stretch that holds no record, which the limit on a record's size would never end."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._bytes = 0
+
+    def count(self, chunk: bytes, *, is_blank: bool) -> None:
+        self._bytes = self._bytes + len(chunk) if is_blank else 0
+        if self._bytes > _MOST_BLANK_BYTES:
+            raise DataError(f"more than {_MOST_BLANK_BYTES >> 20} MiB of blank space in a row", self._name)
 
 
 class Table(NamedTuple):

@@ -3,15 +3,19 @@
 import codecs
 import io
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from stream.errors import BadRecord, DataError
-from stream.reading.formats import ChooseColumns
+from stream.reading.formats import BlankSpace, ChooseColumns
 from stream.reading.raw_records import Frames, Raw, too_large
 from stream.settings import Settings, TxtRecord
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_INK = re.compile(r"\S")
+# The end of a line, and the blank lines after it.
+_GAP = re.compile(r"\n\s*\n")
 
 
 def raw_of(record: dict[str, Any], limit: int) -> Raw:
@@ -21,12 +25,15 @@ def raw_of(record: dict[str, Any], limit: int) -> Raw:
 
 
 class Lines:
-    """Whole lines of UTF-8, each ending in a line feed however the file ends them."""
+    """Whole lines of UTF-8, each ending in a line feed however the file ends them. Without `ink`, text is blank.
 
-    def __init__(self, name: str, limit: int) -> None:
-        self._name = name
-        self._limit = limit
+    They come as one string, since a short line would take thirty times its size as a string of its own.
+    """
+
+    def __init__(self, name: str, limit: int, ink: re.Pattern[str] = _INK) -> None:
+        self._name, self._limit, self._ink = name, limit, ink
         self._decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("surrogateescape"), True)
+        self._blank = BlankSpace(name)
         # The line that has yet to end.
         self._rest = io.StringIO()
 
@@ -34,17 +41,19 @@ class Lines:
     def is_within_line(self) -> bool:
         return self._rest.tell() > 0
 
-    def feed(self, chunk: bytes, *, final: bool = False) -> list[str]:
-        lines = io.StringIO(self._decoder.decode(chunk, final)).readlines()
-        rest = lines.pop() if lines and not lines[-1].endswith("\n") else ""
-        if lines:
-            lines[0], self._rest = self._rest.getvalue() + lines[0], io.StringIO()
-        self._rest.write(rest)
-        if self._rest.tell() > self._limit or max(map(len, lines), default=0) > self._limit + 1:
+    def feed(self, chunk: bytes, *, final: bool = False) -> str:
+        text = self._decoder.decode(chunk, final)
+        self._blank.count(chunk, is_blank=not self._ink.search(text))
+        end = text.rfind("\n") + 1
+        lines = ""
+        if end:
+            lines, self._rest = self._rest.getvalue() + text[:end], io.StringIO()
+        self._rest.write(text[end:])
+        longest = max(map(len, lines.split("\n"))) if len(lines) > self._limit else 0
+        if max(longest, self._rest.tell()) > self._limit:
             raise DataError(f"a line is longer than --max-record-bytes ({self._limit})", self._name)
         if final and self.is_within_line:
-            lines.append(self._rest.getvalue() + "\n")
-            self._rest = io.StringIO()
+            lines, self._rest = f"{lines}{self._rest.getvalue()}\n", io.StringIO()
         return lines
 
 
@@ -58,8 +67,9 @@ class TextCutter:
     def __init__(self, name: str, limit: int, unit: TxtRecord, field: str) -> None:
         self._name, self._limit, self._unit, self._field = name, limit, unit, field
         self._lines = Lines(name, limit)
-        self._line = 0
-        # The record so far: its first line's number, or 0, and its lines unless they have come to too many characters.
+        # The number of the next line.
+        self._line = 1
+        # The record so far: its first line's number, or 0, and its text unless that has come to too many characters.
         self._first = self._size = 0
         self._held: list[str] = []
 
@@ -80,30 +90,47 @@ class TextCutter:
     def at_record_boundary(self) -> bool:
         return not (self._first or self._lines.is_within_line)
 
-    def _frames(self, lines: list[str]) -> Frames:
+    def _frames(self, lines: str) -> Frames:
         frames = Frames([], [])
-        for line in lines:
-            self._line += 1
-            is_blank = line.isspace()
-            if is_blank and self._unit == "paragraph":
-                self._end_record(frames)
-            elif self._first or not is_blank:
-                self._first, self._size = self._first or self._line, self._size + len(line)
-                if self._size <= self._limit:
-                    self._held.append(line)
-                if self._unit == "line":
-                    self._end_record(frames)
+        if self._unit == "line":
+            for number, line in enumerate([] if lines.isspace() else lines.split("\n"), self._line):
+                if line and not line.isspace():
+                    frames.numbers.append(number)
+                    frames.records.append(raw_of({self._field: line}, self._limit))
+            self._line += lines.count("\n")
+            return frames
+        # With the end of the line before them, blank lines at the start are a gap too.
+        text, start = "\n" + lines, 1
+        for gap in _GAP.finditer(text):
+            if self._unit == "file" and (self._first or gap.start()):
+                break
+            self._add(text[start : gap.start() + 1], frames)
+            self._end_record(frames)
+            self._line, start = self._line + gap[0].count("\n") - 1, gap.end()
+        self._add(text[start:], frames)
         return frames
 
-    def _end_record(self, frames: Frames) -> None:
-        if not self._first:
+    def _add(self, lines: str, frames: Frames) -> None:
+        """A record that is too large is reported at once, since its end may be gigabytes away."""
+        if not lines:
             return
-        while self._held and self._held[-1].isspace():
-            self._held.pop()
-        raw = None if self._size > self._limit else raw_of({self._field: "".join(self._held)[:-1]}, self._limit)
-        if not isinstance(raw, bytes):
-            advice = "; --txt-record paragraph or line cuts a text file up" * (self._unit == "file")
-            raw = BadRecord("too-large", too_large(self._limit).detail + advice)
-        frames.numbers.append(self._first)
-        frames.records.append(raw)
+        self._first = self._first or self._line
+        self._line += lines.count("\n")
+        self._size += len(lines)
+        if self._size <= self._limit:
+            self._held.append(lines)
+        elif self._size - len(lines) <= self._limit:
+            self._held = []
+            frames.numbers.append(self._first)
+            frames.records.append(self._too_large())
+
+    def _end_record(self, frames: Frames) -> None:
+        if text := "".join(self._held):
+            raw = raw_of({self._field: text[: text.index("\n", len(text.rstrip()))]}, self._limit)
+            frames.numbers.append(self._first)
+            frames.records.append(raw if isinstance(raw, bytes) else self._too_large())
         self._first, self._size, self._held = 0, 0, []
+
+    def _too_large(self) -> BadRecord:
+        advice = "; --txt-record paragraph or line cuts a text file up" * (self._unit == "file")
+        return BadRecord("too-large", too_large(self._limit).detail + advice)

@@ -1,11 +1,13 @@
 """CSV and TSV as records, as spreadsheets save them. The header decides the delimiter."""
 
 import csv
+import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
+from typing import Any
 
 from stream.errors import BadRecord, DataError, excerpt
 from stream.reading.formats import ChooseColumns
@@ -14,6 +16,9 @@ from stream.reading.raw_records import Frames, Raw, too_large
 from stream.settings import Settings
 
 _DELIMITERS = "\t;,"
+# All that an empty row is made of, whatever the delimiter.
+_NO_INK = f' "\n{_DELIMITERS}'
+_INK = re.compile(rf"[^\s{_NO_INK}]")
 # For a table of one column. A spreadsheet quotes only its own delimiter, and there nothing shows which that is.
 _NO_DELIMITER = "\ud800"
 # The header is looked for among so many first lines.
@@ -42,6 +47,24 @@ class _Header:
         """Someone typed a space after each delimiter."""
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
+    def reader(self, lines: Iterable[str]) -> Any:
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.is_spaced, strict=True)
+
+    def are_empty_rows(self, lines: str) -> bool:
+        """It may miss some, but is far quicker than reading each."""
+        blank, edge = rf"[\s{self.delimiter}]*", rf"{self.delimiter}\n"
+        return re.fullmatch(rf'{blank}(?:(?<![^{edge}])" *"[{edge}]{blank})*', lines) is not None
+
+    def stay_in_quotes(self, lines: str) -> bool:
+        """Whether a row that has reached these lines within a quoted cell goes on after them."""
+        if '"' not in lines:
+            return True
+        try:
+            next(self.reader(chain('"', io.StringIO(lines))))
+        except csv.Error as error:
+            return _is_unfinished(error)
+        return False
+
 
 def cutter(name: str, settings: Settings, choose: ChooseColumns) -> "SheetCutter":
     return SheetCutter(name, settings, choose)
@@ -58,12 +81,12 @@ class SheetCutter:
         self._asked = [*settings.field_paths, *(settings.keep or ())]
         self._known = {key.casefold() for key in choose([])[0].union(self._asked)}
         self._spellings = {key.casefold(): key for key in (*(settings.ignore_fields or ()), *settings.field_paths)}
-        self._lines = Lines(name, self._limit)
-        # The lines that are not yet rows, and the number of the first.
-        self._held: list[str] = []
+        self._lines = Lines(name, self._limit, _INK)
+        # The lines that are not yet rows, and the number of the first: those in which the header is to be looked for,
+        # or below it the stretches of a row whose quoted cell is still open.
+        self._head = ""
+        self._open: list[str] = []
         self._first = 1
-        # The bytes to wait for before a row that is unfinished is tried again. Doubling keeps the cost linear.
-        self._awaited = 0
         self._header: _Header | None = None
         self._keys: list[str] = []
         # The header's cells, with any empty ones at its end.
@@ -74,64 +97,74 @@ class SheetCutter:
         csv.field_size_limit(max(csv.field_size_limit(), self._limit))
 
     def feed(self, chunk: bytes) -> Iterator[Frames]:
-        self._held += self._lines.feed(chunk)
-        self._awaited -= len(chunk)
-        is_due = self._awaited <= 0 and (self._header or len(self._held) >= _HEAD_LINES)
-        return self._frames(final=False) if is_due else iter(())
+        return self._take(self._lines.feed(chunk), final=False)
 
     def catch_up(self) -> Iterator[Frames]:
         """A lone line may be a title, with the header yet to come."""
-        return self._frames(final=False) if self._header or sum(map(_has_ink, self._held)) > 1 else iter(())
+        return self._begin(final=False) if _has_ink(self._head.partition("\n")[2]) else iter(())
 
     def finish(self) -> Iterator[Frames]:
-        self._held += self._lines.feed(b"", final=True)
-        return self._frames(final=True)
+        return self._take(self._lines.feed(b"", final=True), final=True)
 
     def at_record_boundary(self) -> bool:
-        return not (self._held or self._lines.is_within_line)
+        return not (self._head or self._open or self._lines.is_within_line)
 
-    def _frames(self, *, final: bool) -> Iterator[Frames]:
-        frames = Frames([], [])
-        if self._header is None:
-            if not any(map(_has_ink, self._held)):
-                self._drop(len(self._held))
-                return
-            self._drop(next(place for place, line in enumerate(self._held) if _has_ink(line)))
-            self._header = self._find_header(self._held[:_HEAD_LINES])
-            for place, line in enumerate(self._held[: self._header.start]):
-                if _has_ink(line):
-                    frames.numbers.append(self._first + place)
-                    frames.records.append(BadRecord("title", f"{excerpt(line[:-1])} is above the header", fault=False))
-            self._drop(self._header.start)
-        reader = csv.reader(
-            self._held, delimiter=self._header.delimiter, skipinitialspace=self._header.is_spaced, strict=True
-        )
-        taken, cause = 0, ""
-        try:
-            for cells in reader:
-                raw = self._record(cells)
-                if reader.line_num > taken + 1 and self._are_rows(self._held[taken : reader.line_num]):
-                    raw = _joined_rows(reader.line_num - taken)
-                if raw is not None:
-                    frames.numbers.append(self._first + taken)
-                    frames.records.append(raw)
-                taken = reader.line_num
-        except csv.Error as error:
-            if "end of data" not in str(error):
-                cause = 'a quoted cell goes on after its closing quote, or is too large; write a quote within it as ""'
-            elif final:
-                cause = "a quoted cell is never closed, so the file is truncated or has a stray quote"
-            elif sum(map(len, self._held[taken:])) > self._limit:
-                cause = f"{too_large(self._limit).detail}, or has a stray quote"
-        self._drop(taken)
-        self._awaited = sum(map(len, self._held))
+    def _take(self, lines: str, *, final: bool) -> Iterator[Frames]:
+        if self._header:
+            return self._frames(self._header, lines, final=final)
+        if not self._head:
+            start = lines.rfind("\n", 0, len(lines) - len(lines.lstrip(_NO_INK))) + 1
+            self._first, lines = self._first + lines.count("\n", 0, start), lines[start:]
+        self._head += lines
+        is_due = self._head if final else lines and self._head.count("\n") >= _HEAD_LINES
+        return self._begin(final=final) if is_due else iter(())
+
+    def _begin(self, *, final: bool) -> Iterator[Frames]:
+        text, self._head = self._head, ""
+        head = [f"{line}\n" for line in text.split("\n", _HEAD_LINES)[:-1]]
+        self._header = header = self._find_header(head)
+        above = head[: header.start]
+        titles = {number: line[:-1] for number, line in enumerate(above, self._first) if _has_ink(line)}
+        dropped = (BadRecord("title", f"{excerpt(line)} is above the header", fault=False) for line in titles.values())
+        yield Frames(list(titles), list(dropped))
+        self._first += header.start
+        yield from self._frames(header, text[sum(map(len, above)) :], final=final)
+
+    def _frames(self, header: _Header, lines: str, *, final: bool) -> Iterator[Frames]:
+        frames, cause = Frames([], []), None
+        if self._open and header.stay_in_quotes(lines):
+            self._open += filter(None, [lines])
+        elif not self._open and header.are_empty_rows(lines):
+            self._first += lines.count("\n")
+        else:
+            cause = self._read_rows(header, self._open + io.StringIO(lines).readlines(), frames)
+        if not cause and final and self._open:
+            cause = "a quoted cell is never closed, so the file is truncated or has a stray quote"
+        if not cause and sum(map(len, self._open)) > self._limit:
+            cause = f"{too_large(self._limit).detail}, or has a stray quote"
         yield frames
         if cause:
             raise DataError(f"{cause}; a table cannot be read past this", self._name, self._first)
 
-    def _drop(self, count: int) -> None:
-        del self._held[:count]
-        self._first += count
+    def _read_rows(self, header: _Header, lines: list[str], frames: Frames) -> str | None:
+        """Adds the whole rows to `frames`, and keeps an unfinished one. Gives the cause if a row cannot be read."""
+        reader, taken, self._open = header.reader(lines), 0, []
+        try:
+            for cells in reader:
+                raw, count = self._record(cells), 1
+                if reader.line_num > taken + 1:
+                    count = (row := "".join(lines[taken : reader.line_num])).count("\n")
+                    if header.delimiter == "\t" and _are_rows(row, len(header.cells)):
+                        raw = _joined_rows(count)
+                if raw is not None:
+                    frames.numbers.append(self._first)
+                    frames.records.append(raw)
+                self._first, taken = self._first + count, reader.line_num
+        except csv.Error as error:
+            if not _is_unfinished(error):
+                return 'a quoted cell goes on after its closing quote, or is too large; write a quote within it as ""'
+            self._open = ["".join(lines[taken:])]
+        return None
 
     def _find_header(self, head: list[str]) -> _Header:
         """The first row with a known column, if only titles are above it. Otherwise the first row."""
@@ -177,16 +210,6 @@ class SheetCutter:
             return BadRecord("bad-row", f"it has {len(cells)} cells, and the header {len(keys)}; {advice}")
         return raw_of({key: cells[at] for key, at, stays in self._columns if stays or cells[at]}, self._limit)
 
-    def _are_rows(self, lines: list[str]) -> bool:
-        """Many programs quote nothing in a TSV, and there two texts with a quote each would take in the rows between.
-
-        Lines that begin with a tab are more likely indented code.
-        """
-        assert self._header
-        tabs = len(self._header.cells) - 1
-        is_tsv = self._header.delimiter == "\t"
-        return is_tsv and all(line.count("\t") == tabs and line[0] != "\t" for line in lines if not line.isspace())
-
     def _keys_of(self, cells: list[str]) -> list[str]:
         names = list(map(_name_of, cells))
         while names and not names[-1]:
@@ -216,6 +239,18 @@ def _as_rows(line: str) -> list[list[str]]:
     return [cells for each in _DELIMITERS if _filled(cells := next(csv.reader([line], delimiter=each), [])) > 1]
 
 
+def _is_unfinished(error: csv.Error) -> bool:
+    return "end of data" in str(error)
+
+
+def _are_rows(lines: str, width: int) -> bool:
+    """Many programs quote nothing in a TSV, and there two texts with a quote each would take in the rows between.
+
+    Lines that begin with a tab are more likely indented code.
+    """
+    return all(line.count("\t") == width - 1 and line[0] != "\t" for line in io.StringIO(lines) if not line.isspace())
+
+
 def _joined_rows(count: int) -> BadRecord:
     cause = f"a quote joins {count} lines that each have the cells of a whole row"
     return BadRecord("bad-row", f'{cause}; a cell that begins with a quote must stand in quotes, with its own as ""')
@@ -239,4 +274,4 @@ def _filled(cells: list[str]) -> int:
 
 
 def _has_ink(line: str) -> bool:
-    return bool(line.strip(f' "\n{_DELIMITERS}'))
+    return bool(line.strip(_NO_INK))
