@@ -23,6 +23,7 @@ from stream.model.bins import Bin, Bins
 from stream.model.layout import RowLayout
 from stream.reading.framing import framed
 from stream.storage.compression import decompressed
+from stream.storage.inputs import uncompressed_name
 from stream.storage.local import local_chunks
 from stream.storage.ranges import Ranges
 
@@ -96,6 +97,7 @@ def count(path: Path) -> int:
 
 
 def lines_of(path: Path) -> Generator[bytes, None, None]:
+    _refuse_emptied(path)
     name = str(path)
     with closing(local_chunks(name)) as chunks:
         for frames in framed(decompressed(chunks, name), name, _LARGEST_ROW):
@@ -105,6 +107,12 @@ def lines_of(path: Path) -> Generator[bytes, None, None]:
                 yield record
 
 
+def _refuse_emptied(path: Path) -> None:
+    """Even no rows take some bytes once they are compressed."""
+    if uncompressed_name(path.name) != path.name and path.is_file() and not path.stat().st_size:
+        raise ValueError("it has 0 bytes, so it is truncated; fetch or write it again")
+
+
 def blocks(files: list[Ranges], index: Index | None) -> Blocks | None:
     index = index or frames_index(files[0])
     return _Stretches(files[0], index) if index else None
@@ -112,6 +120,7 @@ def blocks(files: list[Ranges], index: Index | None) -> Blocks | None:
 
 def scan(path: Path) -> Index | None:
     """An index of an uncompressed file, if it has one row on each line as streampack writes them."""
+    _refuse_emptied(path)
     crcs, bins, sizes = [], [], []
     with path.open("rb") as file:
         if file.peek(1)[:1] not in (b"{", b""):

@@ -105,6 +105,9 @@ class FileOutput:
 
                 upload(list(moves), self._folder, self._stopping)
                 return
+            for file in moves:  # Otherwise a power cut can leave the new name on a file with no content.
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
             for stale in self._targets[1:]:  # An old index must never describe new tokens.
                 stale.resolve().unlink(missing_ok=True)
             for file, target in moves.items():

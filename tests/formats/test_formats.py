@@ -177,6 +177,27 @@ def test_megatron_refuses_what_it_cannot_hold(tmp_path, options):
 
 
 @pytest.mark.parametrize("name", ALL)
+def test_an_output_is_on_the_disk_before_it_has_its_name(tmp_path, monkeypatch, name):
+    synced = {}
+
+    def sync(descriptor):
+        assert not (tmp_path / name).exists()
+        synced[os.fstat(descriptor).st_ino] = os.fstat(descriptor).st_size
+
+    monkeypatch.setattr(os, "fsync", sync)
+    write(random_records(3, masked=False), tmp_path / name)
+    assert synced == {each.stat().st_ino: each.stat().st_size for each in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if name != "a.jsonl"])
+@pytest.mark.parametrize("reader", [stream.BinReader, stream.BinDataset])
+def test_an_output_that_has_lost_all_its_bytes_is_refused(tmp_path, name, reader):
+    write(random_records(3, masked=False), path := tmp_path / name).write_bytes(b"")
+    with pytest.raises(stream.DataError, match=name):
+        list(reader(path))
+
+
+@pytest.mark.parametrize("name", ALL)
 def test_an_empty_output_is_a_valid_one(tmp_path, name):
     reader = stream.BinReader(write([], tmp_path / name))
     assert (len(reader), list(reader)) == (0, [])
