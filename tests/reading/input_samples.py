@@ -89,7 +89,6 @@ SHEETS = {
     "one-column.csv": sheet([row[1:2] for row in TABLE]),
     "one-column-semicolons.csv": sheet([["A title"], *(row[1:2] for row in TABLE)], ";"),
     "joined.csv": sheet(TABLE[:3]) + codecs.BOM_UTF8 + sheet(TABLE[:1] + TABLE[3:]),
-    "joined-reordered.csv": sheet(TABLE[:3]) + sheet(row[1:] + row[:1] for row in TABLE[:1] + TABLE[3:]),
     "a.csv.gz": gzip.compress(sheet(TABLE)),
     "latin-1-elsewhere.csv": sheet(TABLE).replace(b",\n", b",\xe9\n"),
 }

@@ -108,6 +108,13 @@ def test_a_table_that_cannot_be_read_is_refused_by_its_cause(file, content, caus
         texts_of(file(content, "a.csv"), max_record_bytes=1000)
 
 
+@pytest.mark.parametrize("on_error", ["fail", "skip"])
+def test_a_row_of_the_headers_names_in_another_order_stops_the_run(file, on_error):
+    path = file(b"text,label\na,b\nLabel,text\nc,d\n", "a.csv")
+    with pytest.raises(stream.DataError, match=r"line 3: .*header's names in another order"):
+        texts_of(path, on_error=on_error)
+
+
 def test_a_cell_may_be_larger_than_the_csv_modules_own_limit(file):
     assert texts_of(file(sheet([["text", "id"], ["a\n" * 200_000, 1]]), "a.csv")) == ["a\n" * 200_000]
 

@@ -202,7 +202,10 @@ class SheetCutter:
             return None
         keys = self._keys
         if _name_of(cells[0]) in self._names and sorted(self._keys_of(cells)) == sorted(keys):
-            self._take_header(cells)  # A file that was joined on may have its columns in another order.
+            if self._keys_of(cells) != keys:  # Either guess could swap the columns of all later rows.
+                advice = "if another table begins here, give it a file of its own; if it is a record, remove it"
+                raise DataError(f"the row has the header's names in another order; {advice}", self._name, self._first)
+            self._take_header(cells)
             return BadRecord("title", "the header comes again", fault=False)
         # Even an empty cell too many may have been pushed out by a delimiter in an earlier one.
         if not len(keys) <= len(cells) <= self._width or _filled(cells[len(keys) :]):
