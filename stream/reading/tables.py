@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from stream.errors import BadRecord, DataError, import_extra
+from stream.errors import BadRecord, DataError, SettingsError, import_extra
 from stream.reading.formats import ChooseColumns, open_table
 from stream.reading.objects import restored_raw, to_raw
 from stream.reading.raw_records import Raw
@@ -19,7 +19,10 @@ Restore = Callable[[Any], Any]
 def table_records(
     format: InputFormat, file: IO[bytes], name: str, choose: ChooseColumns, limit: int, batch_bytes: int
 ) -> Iterator[list[Raw]]:
-    arrow = import_extra("pyarrow", "parquet")
+    try:
+        arrow = import_extra("pyarrow", "parquet")
+    except SettingsError as error:
+        raise SettingsError(str(error), f"{name}: ") from error
     try:
         table = open_table(format, file, batch_bytes)
         encoder = _RowEncoder(table.schema, choose, limit)

@@ -17,6 +17,8 @@ from stream.storage.local import CHUNK_BYTES, IDLE, Chunks
 _MAGIC_BYTES = 6
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_SKIPPABLE = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
+# A text may begin with "BZh" too. In bz2 there follow a block size, and the mark of a block or of the end.
+_BZ2_START = re.compile(rb"BZh[1-9](1A|\x17r)")
 # A file that is cut between two frames is still valid zstd. So ours have this skippable frame near their start, which
 # promises a last one with the same magic.
 OWN_SKIPPABLE = b"\x5b\x2a\x4d\x18"
@@ -148,6 +150,8 @@ class Compression(NamedTuple):
 
     def begins(self, start: bytes) -> bool:
         """`pzstd` puts a skippable frame first."""
+        if self.name == "bz2" and len(start) >= _MAGIC_BYTES:
+            return bool(_BZ2_START.match(start))
         return start.startswith(self.magic) or (self.magic == _ZSTD_MAGIC and bool(_ZSTD_SKIPPABLE.match(start)))
 
 

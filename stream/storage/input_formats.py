@@ -1,5 +1,6 @@
 """The input formats, and how a file of each is recognised. Each is a row here and a module in `reading/formats/`."""
 
+import re
 from typing import NamedTuple
 
 
@@ -37,8 +38,11 @@ INPUT_FORMATS = (
     ARROW_STREAM,
 )
 TABLE_FORMATS = tuple(each for each in INPUT_FORMATS if each.start)
+# A text may begin with the letters that a table does, but only a table has such a byte among its first eight.
+_BINARY = re.compile(rb"(?s).{0,7}[\0-\x08\x0e-\x1f\xff]")
 
 
 def table_format(start: bytes) -> InputFormat | None:
     """The format of the file that begins so, if that is a table."""
-    return next((each for each in TABLE_FORMATS if start.startswith(each.start)), None)
+    table = next((each for each in TABLE_FORMATS if start.startswith(each.start)), None)
+    return table if table and (start == table.start or _BINARY.match(start)) else None

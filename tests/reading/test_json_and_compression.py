@@ -35,7 +35,7 @@ def flipped(data):
         (b'[{"text": "a"},]', "a comma with no record"),
         (zstandard.compress(b'[{"text": "a"},' + b" " * (68 << 20)), "blank space"),
         (b"PK\x03\x04....", "zip archive"),
-        (b"PAR1 and no more", "Parquet file is truncated"),
+        (b"PAR1\x15 and no more", "Parquet file is truncated"),
         (zstandard.compress(b"\n" * (65 << 20)), "blank space"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

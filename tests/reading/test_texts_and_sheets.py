@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -152,6 +153,19 @@ def test_the_flag_makes_stdin_text_and_leaves_other_files_alone(file, caplog):
 @pytest.mark.parametrize("name", ["a.txt", "a.csv"])
 def test_json_is_json_under_any_name(file, name):
     assert texts_of(file(jsonl([{"text": "a"}, {"text": "b"}]), name)) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "text", ["PAR1 is a receptor", "PAR1\nand more", "ARROW1 points up", "BZh is Breizh", "BZh9 too"]
+)
+def test_a_text_may_begin_with_the_letters_of_a_binary_format(file, text):
+    assert texts_of(file(text.encode(), "a.txt")) == [text]
+
+
+def test_the_error_for_a_missing_extra_names_the_file_that_needs_it(file, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(stream.SettingsError, match=r"a\.txt: this needs the 'parquet' extra"):
+        texts_of(file(b"PAR1\x15\x04", "a.txt"))
 
 
 def test_a_text_that_is_too_large_or_has_another_suffix_gets_advice(file):
