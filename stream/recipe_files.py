@@ -20,6 +20,7 @@ from stream.settings import PathLike
 _PATH_KEYS = ("chat_template", "prepare", "rejects", "output", "out_dir", "stats")
 # YAML would take a source or folder named no, 2024 or 1.10 for something other than text.
 _TEXT_KEYS = ("name", "inputs", "out_dir")
+_UNQUOTED_TYPES = (int, int | None, float, float | None, bool, bool | None)
 _YAML_SLIPS = {
     rb"(?m)^ *\t": "indent with spaces, not tabs",
     rb"\xc2\xa0": "there is a no-break space, which is no space to YAML",
@@ -172,7 +173,15 @@ def _check_keys(node: Any, known: Iterable[str]) -> None:
 
 
 def _rest(keys: dict[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
-    return {key: value for key, value in keys.items() if key not in kind.__struct_fields__}
+    return {key: _unquoted(key, value) for key, value in keys.items() if key not in kind.__struct_fields__}
+
+
+def _unquoted(key: str, value: Any) -> Any:
+    """Programs that fill in a recipe put numbers in quotes. `Settings` says what is wrong with any other text."""
+    if isinstance(value, str) and (kind := Options.__annotations__.get(key)) in _UNQUOTED_TYPES:
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(value, kind, strict=False)
+    return value
 
 
 def _with_paths(keys: dict[str, Any], folder: str) -> dict[str, Any]:

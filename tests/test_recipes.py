@@ -69,6 +69,10 @@ def test_ways_to_save_a_recipe(text):
         ("seed", "08", 8),
         ("template_date", "2024-01-31", "2024-01-31"),
         ("bos", "no", False),
+        ("pack_size", "'256'", 256),
+        ("max_wait", "'0.5'", 0.5),
+        ("pad", "'false'", False),
+        ("eos", "'256'", "256"),
     ],
 )
 def test_values(key, text, value):
@@ -106,6 +110,7 @@ def test_a_source_may_merge_another():
         (MIX.replace("a.jsonl", "*.jsonl"), "line 3: bad YAML.*needs quotes"),
         (MIX.replace("  -", "\t-"), "line 2: bad YAML"),
         ("tokenizer: 5\n" + MIX, "tokenizer: expected"),
+        ("pack_size: many\n" + MIX, "pack_size: Expected"),
     ],
 )
 def test_a_mistake_gets_one_line(text, message):
