@@ -107,7 +107,10 @@ class Framer:
         """None for a list of objects that has yet to show what a record of it is."""
         for encoding, pattern in _WIDE_TEXT.items():
             if pattern.match(start):
-                raise DataError(f"the text is {encoding}; convert it with: iconv -f {encoding} -t UTF-8", self._name, 1)
+                advice = f"convert it with: iconv -f {encoding} -t UTF-8"
+                if self._other:  # Once converted, such a .txt would be packed as prose, header and all.
+                    advice += "; Excel's Unicode text is a table, so name the result .tsv, or save it as CSV UTF-8"
+                raise DataError(f"the text is {encoding}; {advice}", self._name, 1)
         head = start[: _SNIFF_BYTES - len(codecs.BOM_UTF8)]
         if self._other and not (self._may_be_json and _FIRST_KEY.match(head)):
             return self._other

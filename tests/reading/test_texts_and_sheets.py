@@ -116,6 +116,13 @@ def test_a_row_of_the_headers_names_in_another_order_stops_the_run(file, on_erro
         texts_of(path, on_error=on_error)
 
 
+def test_excels_unicode_text_is_refused_with_advice_that_keeps_it_a_table(file):
+    saved = "id\ttext\r\n1\tcafé\r\n"
+    with pytest.raises(stream.DataError, match=r"iconv -f UTF-16 .*name the result \.tsv"):
+        texts_of(file(saved.encode("utf-16"), "a.txt"))
+    assert texts_of(file(saved.encode(), "a.tsv")) == ["café"]
+
+
 def test_a_cell_may_be_larger_than_the_csv_modules_own_limit(file):
     assert texts_of(file(sheet([["text", "id"], ["a\n" * 200_000, 1]]), "a.csv")) == ["a\n" * 200_000]
 
