@@ -36,6 +36,9 @@ def table_records(
                     yield records
                     records, size = [], 0
         yield records
+    except MemoryError as error:  # Arrow decodes whole pages and batches, before any cell can be measured.
+        cause = "its next rows do not fit in memory, so a cell may be far larger than --max-record-bytes"
+        raise DataError(f"{cause}; write the file without that cell, or in smaller batches", name) from error
     except (arrow.ArrowException, OSError) as error:
         cause = f"the {format.name} file is truncated or corrupt ({error}); fetch or write it again"
         raise DataError(cause, name) from error

@@ -65,3 +65,13 @@ def test_parquet_is_read_by_content(tmp_path):
     assert texts_of(tmp_path / "data") == texts_of(tmp_path / "data", text_field="doc.body") == TEXTS
     with pytest.raises(stream.DataError, match=r"record 1: .*keys found: 'text', 'doc', 'blob'"):
         texts_of(tmp_path / "data", text_field="other")
+
+
+def test_a_table_that_does_not_fit_in_memory_is_not_called_corrupt(tmp_path, monkeypatch):
+    def fail(*arguments, **options):
+        raise pyarrow.ArrowMemoryError("malloc of size 838860800 failed")
+
+    pyarrow.parquet.write_table(pyarrow.table({"text": TEXTS}), tmp_path / "data")
+    monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", fail)
+    with pytest.raises(stream.DataError, match="data: its next rows do not fit in memory"):
+        texts_of(tmp_path / "data")
