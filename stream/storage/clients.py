@@ -1,13 +1,16 @@
-"""The fsspec client for a URL, set up so that a failure reaches our own retries at once."""
+"""The fsspec client for a URL, set up so that a failure reaches our own retries at once, and is never passed over."""
 
 import logging
 import re
+from functools import partial
 from typing import Any, Literal
 
 import fsspec
 
 from stream.errors import SettingsError, import_extra
 from stream.storage.failures import failure_of
+
+Purpose = Literal["any", "ranges", "large uploads"]
 
 # For each scheme, the module that serves it and the extra that installs that.
 _SCHEMES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "http": ("aiohttp", "http"), "https": ("aiohttp", "http")}
@@ -25,11 +28,17 @@ def public_name(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", url)[0]) if url.lower().startswith("http") else url
 
 
-def filesystem_of(url: str, purpose: Literal["any", "ranges", "large uploads"] = "any") -> Any:
+def filesystem_of(url: str, purpose: Purpose = "any") -> Any:
     """Ask each time: fsspec keeps its clients, and none survives a fork.
 
     The client for large uploads keeps its library's retries. They send one piece again, where ours would start over.
     """
+    store = _client(url, purpose)
+    store.isfile = partial(_is_file, store)
+    return store
+
+
+def _client(url: str, purpose: Purpose) -> Any:
     scheme = url.partition("://")[0]
     if scheme == "hf":  # It is only read, and without its cache each look at a file would list the whole folder.
         return fsspec.filesystem(scheme)
@@ -44,10 +53,26 @@ def filesystem_of(url: str, purpose: Literal["any", "ranges", "large uploads"] =
     if scheme == "s3":
         store = _with_options(scheme, "config_kwargs", {"retries": {"total_max_attempts": 1}})
         store.retries = 1
+        # A glob walks, and a walk leaves out each folder that it fails to list. It passes no `on_error` down.
+        store._walk = partial(type(store)._walk, store, on_error=_raise_unless_empty)
         return store
     # An object that is stored with `Content-Encoding: gzip` has a size and ranges only while it stays compressed.
     # aiohttp says that it accepts gzip, so Google sends it as it is stored.
     return _with_options(scheme, "session_kwargs", {"raise_for_status": _check, "auto_decompress": purpose != "ranges"})
+
+
+def _is_file(store: Any, url: str) -> bool:
+    """The libraries' own takes any failure for a no."""
+    try:
+        return bool(store.info(url)["type"] == "file")
+    except FileNotFoundError:
+        return False
+
+
+def _raise_unless_empty(error: OSError) -> None:
+    """s3fs calls a folder with nothing in it not found. A request that failed would be the error's cause."""
+    if not isinstance(error, FileNotFoundError) or error.__cause__:
+        raise error
 
 
 def _with_options(scheme: str, group: str, options: dict[str, Any]) -> Any:

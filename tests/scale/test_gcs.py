@@ -86,6 +86,22 @@ def test_a_refused_download_is_one_line_at_once(gcs, status, cause):
     assert sum("alt=media" in request for request in gcs.requests) == 1
 
 
+@pytest.mark.parametrize("pattern", ["crawl/*/*.jsonl", "crawl/*", "crawl"])
+def test_a_listing_is_whole_or_fails(gcs, pattern):
+    names = [f"crawl/{year}/{name}.jsonl" for year in (2023, 2024) for name in "ab"]
+    gcs.objects = {name: lines([name]) for name in names}
+
+    def lists_all(request):
+        return "prefix=crawl" in request.path and "delimiter=/" not in unquote(request.path)
+
+    statuses = [503]
+    gcs.fault = lambda request: lists_all(request) and statuses and statuses.pop()
+    assert read(f"gs://b/{pattern}") == names and not statuses
+    gcs.fault = lambda request: lists_all(request) and 403
+    with pytest.raises(stream.DataError, match="cannot list it: Forbidden"):
+        read(f"gs://b/{pattern}")
+
+
 def test_a_folder_is_written_to_a_busy_store_that_names_its_pause(gcs, caplog):
     caplog.set_level("INFO", "stream")
     statuses = [503, None, None, 429]

@@ -376,6 +376,32 @@ def test_every_request_of_a_run_may_fail_once(front, bucket, source, tmp_path, m
     assert rows(f"{bucket}/out") == rows(tmp_path) and rows(f"{bucket}/bins.npy")
 
 
+@pytest.mark.parametrize("pattern", ["crawl/*/*.jsonl", "crawl/20*/*.jsonl", "crawl/*", "crawl/**/*.jsonl", "crawl"])
+def test_a_listing_is_whole_whichever_request_fails(front, s3, bucket, pattern):
+    names = [f"crawl/{year}/{name}.jsonl" for year in (2023, 2024) for name in "ab"]
+    s3.pipe({f"{bucket}/{name}": lines([name]) for name in names})
+    assert read(f"{bucket}/{pattern}") == names
+    listing = [number for number, request in enumerate(front.requests, 1) if "list-type" in request]
+    assert listing
+    for number in listing:
+        front.requests.clear()
+        front.meddle = lambda request, number=number: len(front.requests) == number and fail(request, 503, "Busy")
+        assert read(f"{bucket}/{pattern}") == names
+
+
+@pytest.mark.parametrize(("status", "code"), [(503, "Busy"), (403, "AccessDenied"), (404, "NoSuchBucket")])
+def test_a_glob_fails_with_a_folder_that_cannot_be_listed(front, s3, bucket, status, code):
+    s3.pipe({f"{bucket}/crawl/{year}/a.jsonl": lines(["a"]) for year in (2023, 2024)})
+    front.meddle = lambda request: "prefix=crawl%2F2024" in request.path and fail(request, status, code)
+    with pytest.raises(stream.DataError, match=f"cannot list it: .*{code}"):
+        read(f"{bucket}/crawl/*/*.jsonl")
+
+
+def test_a_glob_in_a_folder_that_does_not_exist_has_no_match(bucket):
+    with pytest.raises(stream.DataError, match="no match"):
+        read(f"{bucket}/none/*/*.jsonl")
+
+
 def uploads(front):
     return [request for request in front.requests if request.startswith("PUT")]
 
@@ -524,7 +550,7 @@ def test_a_bin_in_a_bucket_is_read_by_its_range_or_from_a_cache(front, s3, bucke
             data[0]
 
 
-def test_a_saved_dataset_and_a_table_in_a_bucket(s3, bucket):
+def test_a_saved_dataset_and_a_table_in_a_bucket(front, s3, bucket):
     import pyarrow
 
     table, sink = pyarrow.table({"text": TEXTS}), pyarrow.BufferOutputStream()
@@ -535,3 +561,7 @@ def test_a_saved_dataset_and_a_table_in_a_bucket(s3, bucket):
     s3.pipe({f"{bucket}/{name}": content for name, content in (files | {"a.csv": b"Text\r\nwords\r\n"}).items()})
     assert [read(f"{bucket}/{pattern}") for pattern in ("saved", "saved/*.arrow", "bare/*")] == [TEXTS] * 3
     assert read(f"{bucket}/a.csv") == ["words"]
+    # Taken for the absence of the state, this failure would let the cache be read as well.
+    statuses = [503]
+    front.meddle = lambda request: "state.json" in request.path and statuses and fail(request, statuses.pop(), "Busy")
+    assert read(f"{bucket}/saved/*.arrow") == TEXTS and not statuses
