@@ -19,8 +19,12 @@ def stamp_of(info: Any) -> str | None:
 def bucket_input(store: Any, url: str) -> Input:
     if url.startswith("hf://"):  # Its `info` comes from a cache.
         from huggingface_hub import get_hf_file_metadata
+        from huggingface_hub.errors import EntryNotFoundError
 
-        now = get_hf_file_metadata(store.url(url))
+        try:
+            now = get_hf_file_metadata(store.url(url))
+        except EntryNotFoundError:
+            raise FileNotFoundError(url) from None
         return Input(url, now.size, now.etag)
     info = store.info(url)
     return Input(url, info["size"], stamp_of(info))
@@ -28,7 +32,8 @@ def bucket_input(store: Any, url: str) -> Input:
 
 def one_range(ranges: Any, url: str, start: int, end: int) -> bytes:
     """Of whatever version is there."""
-    uncached = {"cache_type": "none"} if url.startswith("hf://") else {}
+    # Given no size, the hub's client would take one from a cached listing.
+    uncached = {"cache_type": "none", "size": end} if url.startswith("hf://") else {}
     return bytes(ranges.cat_file(url, start=start, end=end, **uncached))
 
 

@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -10,7 +12,7 @@ import fsspec
 from stream.errors import SettingsError, import_extra
 from stream.storage.failures import failure_of
 
-Purpose = Literal["any", "ranges", "large uploads"]
+Purpose = Literal["any", "versions", "ranges", "large uploads"]
 
 # For each scheme, the module that serves it and the extra that installs that.
 _SCHEMES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "http": ("aiohttp", "http"), "https": ("aiohttp", "http")}
@@ -40,8 +42,8 @@ def filesystem_of(url: str, purpose: Purpose = "any") -> Any:
 
 def _client(url: str, purpose: Purpose) -> Any:
     scheme = url.partition("://")[0]
-    if scheme == "hf":  # It is only read, and without its cache each look at a file would list the whole folder.
-        return fsspec.filesystem(scheme)
+    if scheme == "hf":
+        return _hub_for_listing() if purpose == "any" else _hub_for_reading()
     if scheme not in _SCHEMES:
         raise SettingsError(f"{public_name(url)}: a URL must begin with s3://, gs://, hf://, https:// or http://")
     import_extra(*_SCHEMES[scheme])
@@ -59,6 +61,34 @@ def _client(url: str, purpose: Purpose) -> Any:
     # An object that is stored with `Content-Encoding: gzip` has a size and ranges only while it stays compressed.
     # aiohttp says that it accepts gzip, so Google sends it as it is stored.
     return _with_options(scheme, "session_kwargs", {"raise_for_status": _check, "auto_decompress": purpose != "ranges"})
+
+
+def _hub_for_listing() -> Any:
+    """A new one, since its cache of listings cannot be turned off and never expires."""
+    return _forgetful(fsspec.filesystem("hf", skip_instance_cache=True), "ls", "find")
+
+
+def _hub_for_reading() -> Any:
+    """This one is kept, and never lists. The option only keeps it apart from the user's own client."""
+    hub = fsspec.filesystem("hf", use_listings_cache=False)
+    hub.isdir = lambda path: False  # To make a file's address, it would list the whole folder.
+    return _forgetful(hub, "resolve_path")
+
+
+def _forgetful(hub: Any, *methods: str) -> Any:
+    """A failure leaves nothing in the cache, which would keep half a listing, or that a repository is missing."""
+
+    @contextmanager
+    def forgetting() -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            hub.invalidate_cache()
+            raise
+
+    for name in methods:
+        setattr(hub, name, forgetting()(partial(getattr(type(hub), name), hub)))
+    return hub
 
 
 def _is_file(store: Any, url: str) -> bool:

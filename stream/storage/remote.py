@@ -20,7 +20,7 @@ Attempt = Callable[[int, int | None], Chunks]
 
 def remote_input(url: str, patience: Patience) -> Input:
     """The one object at `url`, as it is now."""
-    look = partial(web_input, url) if is_web(url) else partial(bucket_input, filesystem_of(url), url)
+    look = partial(web_input, url) if is_web(url) else partial(bucket_input, filesystem_of(url, "versions"), url)
     return ask(public_name(url), look, patience, first_contact=is_web(url))
 
 
@@ -45,7 +45,7 @@ def _ranges_of(each: Input) -> Attempt:
     if isinstance(each, WebInput):
         return partial(web_range, each)
     with os_errors():  # In this thread, since fsspec would make new clients for each thread that reads ahead.
-        return partial(bucket_range, filesystem_of(each.name), filesystem_of(each.name, "ranges"), each)
+        return partial(bucket_range, filesystem_of(each.name, "versions"), filesystem_of(each.name, "ranges"), each)
 
 
 def _persistently(name: str, attempt: Attempt, start: int, end: int | None) -> Chunks:

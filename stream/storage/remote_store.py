@@ -123,6 +123,8 @@ class RemoteStore:
     def read(self, name: str) -> bytes | None:
         url = f"{self._url}/{name}"
         with suppress(FileNotFoundError):
+            if url.startswith("hf://"):  # Its `cat_file` would list the whole folder for each file.
+                return b"".join(download(remote_input(url, self._patience), self._patience))
             return bytes(self._ask(url, lambda store: store.cat_file(url)))
         return None
 
