@@ -39,17 +39,24 @@ def failure_of(status: int, headers: Mapping[str, str], message: str) -> Refused
     if status < 500 and status not in (408, 429):
         return Refused(message)
     busy = Busy(message)
-    busy.seconds = _retry_after({name.lower(): value for name, value in headers.items()})
+    headers = {name.lower(): value for name, value in headers.items()}
+    busy.seconds = max(_retry_after(headers), _quota_reset(headers))
     return busy
 
 
-def _retry_after(headers: dict[str, str]) -> float:
+def _retry_after(headers: Mapping[str, str]) -> float:
     value = headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value):
         return float(value)
     # A date is compared with the server's own clock, since ours may differ from it.
     due, now = _date(value), _date(headers.get("date", "")) or datetime.now(UTC)
     return (due - now).total_seconds() if due else 0
+
+
+def _quota_reset(headers: Mapping[str, str]) -> float:
+    """The hub sends `RateLimit: "api";r=0;t=200`: no requests remain for 200 seconds. It does so while some do, too."""
+    quotas = [dict(re.findall(r";\s*([rt])\s*=\s*([0-9]+)", each)) for each in headers.get("ratelimit", "").split(",")]
+    return max((float(quota.get("t", 0)) for quota in quotas if quota.get("r") == "0"), default=0)
 
 
 def _date(text: str) -> datetime | None:

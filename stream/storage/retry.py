@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 # Seconds to wait after each failure in a row.
 _PAUSES = (0.5, 1, 2, 4, 8, 16, 32)
-# The most of a Retry-After that is obeyed.
+# The longest pause that a server may ask for.
 _LONGEST_PAUSE = 300
 # How often a host that may be mistyped is tried again.
 _PAUSES_FOR_STRANGERS = 2

@@ -108,3 +108,21 @@ def test_packed_data_is_read_as_it_is_now_with_no_listing_for_each_file(hub, tmp
         hub.requests.clear()
         assert [(each.input_ids.tolist(), each.seq_lengths.tolist()) for each in data] == expected
         assert not any("/tree/" in request for request in hub.requests)
+
+
+@pytest.mark.parametrize(
+    ("status", "quotas", "seconds"),
+    [
+        (429, '"resolvers";r=0;t=1', 1),
+        (429, '"api";r=7;t=200, "resolvers"; t=1; r=0', 1),
+        (503, '"api";r=7;t=200', 0.01),
+    ],
+)
+def test_a_quota_that_is_used_up_is_waited_for(hub, caplog, status, quotas, seconds):
+    caplog.set_level("INFO", "stream")
+    statuses = [status]
+    hub.meddle = lambda request: (
+        request.command == "HEAD" and statuses and not request.reply(statuses.pop(), headers={"RateLimit": quotas})
+    )
+    assert read(f"{REPOSITORY}/{NAMES[0]}") == NAMES[:1]
+    assert f"trying again in {seconds} s" in caplog.text
