@@ -22,7 +22,7 @@ def bucket_input(store: Any, url: str) -> Input:
         from huggingface_hub.errors import EntryNotFoundError
 
         try:
-            now = get_hf_file_metadata(store.url(url))
+            now = get_hf_file_metadata(store.url(url), token=store.token)
         except EntryNotFoundError:
             raise FileNotFoundError(url) from None
         return Input(url, now.size, now.etag)

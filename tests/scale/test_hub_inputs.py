@@ -126,3 +126,9 @@ def test_a_quota_that_is_used_up_is_waited_for(hub, caplog, status, quotas, seco
     )
     assert read(f"{REPOSITORY}/{NAMES[0]}") == NAMES[:1]
     assert f"trying again in {seconds} s" in caplog.text
+
+
+def test_a_token_in_the_configuration_of_fsspec_goes_with_every_request(hub):
+    fsspec.config.conf["hf"]["token"] = "dummy"
+    hub.meddle = lambda request: request.headers["Authorization"] != "Bearer dummy" and not request.reply(401)
+    assert read(f"{REPOSITORY}/data") == NAMES
