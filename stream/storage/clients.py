@@ -10,12 +10,14 @@ from typing import Any, Literal
 import fsspec
 
 from stream.errors import SettingsError, import_extra
-from stream.storage.failures import failure_of
+from stream.storage.failures import Busy, failure_of
 
 Purpose = Literal["any", "versions", "ranges", "large uploads"]
 
 # For each scheme, the module that serves it and the extra that installs that.
 _SCHEMES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "http": ("aiohttp", "http"), "https": ("aiohttp", "http")}
+
+_SILENT_SECONDS = 60
 
 # gcsfs logs a traceback for each error that it raises, which Python would print for want of a handler.
 logging.getLogger("gcsfs").addHandler(logging.NullHandler())
@@ -28,6 +30,11 @@ def is_web(url: str) -> bool:
 def public_name(url: str) -> str:
     """A URL without what may be a secret."""
     return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", url)[0]) if url.lower().startswith("http") else url
+
+
+def silence_limit() -> Any:
+    """aiohttp's timeout for a server that says nothing. A long transfer is not limited."""
+    return import_extra("aiohttp", "http").ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
 
 
 def filesystem_of(url: str, purpose: Purpose = "any") -> Any:
@@ -53,14 +60,19 @@ def _client(url: str, purpose: Purpose) -> Any:
     if purpose == "large uploads":
         return fsspec.filesystem(scheme, use_listings_cache=False)
     if scheme == "s3":
-        store = _with_options(scheme, "config_kwargs", {"retries": {"total_max_attempts": 1}})
+        config = _configured(scheme).get("config_kwargs", {}) | {"retries": {"total_max_attempts": 1}}
+        store = fsspec.filesystem(scheme, use_listings_cache=False, config_kwargs=config)
         store.retries = 1
         # A glob walks, and a walk leaves out each folder that it fails to list. It passes no `on_error` down.
         store._walk = partial(type(store)._walk, store, on_error=_raise_unless_empty)
         return store
+    given = _configured(scheme)
     # An object that is stored with `Content-Encoding: gzip` has a size and ranges only while it stays compressed.
     # aiohttp says that it accepts gzip, so Google sends it as it is stored.
-    return _with_options(scheme, "session_kwargs", {"raise_for_status": _check, "auto_decompress": purpose != "ranges"})
+    session = given.get("session_kwargs", {}) | {"raise_for_status": _check, "auto_decompress": purpose != "ranges"}
+    # Before 2026.12, gcsfs has no timeout of its own.
+    timeout = given.get("requests_timeout") or session.get("timeout") or silence_limit()
+    return fsspec.filesystem(scheme, use_listings_cache=False, session_kwargs=session, requests_timeout=timeout)
 
 
 def _hub_for_listing() -> Any:
@@ -105,16 +117,19 @@ def _raise_unless_empty(error: OSError) -> None:
         raise error
 
 
-def _with_options(scheme: str, group: str, options: dict[str, Any]) -> Any:
-    """An argument replaces the one in fsspec's configuration, so the user's options in that group are passed too."""
+def _configured(scheme: str) -> dict[str, Any]:
+    """The user's options in fsspec's configuration. An argument replaces a whole group of them, so it must hold them."""
     given: dict[str, Any] = {}
     for alias in fsspec.get_filesystem_class(scheme).protocol:
-        given |= fsspec.config.conf.get(alias, {}).get(group, {})
-    return fsspec.filesystem(scheme, use_listings_cache=False, **{group: given | options})
+        given |= fsspec.config.conf.get(alias, {})
+    return given
 
 
 async def _check(response: Any) -> None:
     """gcsfs would try these again by itself for half a minute, and drop their Retry-After."""
     if response.status in (401, 408, 429) or response.status >= 500:
         response.close()
-        raise failure_of(response.status, response.headers, f"the store answered {response.status} {response.reason}")
+        message = f"the store answered {response.status} {response.reason}"
+        if response.status == 401 and "Authorization" in response.request_info.headers:
+            raise Busy(message)  # The token may have expired on its way, and gcsfs renews it for the next request.
+        raise failure_of(response.status, response.headers, message)

@@ -10,13 +10,10 @@ from urllib.parse import quote
 
 from fsspec.asyn import sync
 
-from stream.errors import import_extra
-from stream.storage.clients import filesystem_of, public_name
+from stream.storage.clients import filesystem_of, public_name, silence_limit
 from stream.storage.failures import REPLACED, Refused, failure_of
 from stream.storage.inputs import Input
 from stream.storage.local import CHUNK_BYTES, IDLE, Chunks
-
-_SILENT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -96,13 +93,12 @@ def _response(url: str, start: int, end: int | None) -> Iterator[Any]:
     """A GET through fsspec's session. Its own files cannot go on after a drop, and never compare versions."""
     web = filesystem_of(url)
     headers = {"Accept-Encoding": "identity", "Range": f"bytes={start}-{'' if end is None else end - 1}"}
-    timeout = import_extra("aiohttp", "http").ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
     # What is already escaped stays as it is, or a signature would no longer match.
     address = web.encode_url(quote(url, safe="%/:?#[]@!$&'()*+,;="))
 
     async def get() -> Any:
         session = await web.set_session()
-        return await session.get(address, headers=web.kwargs.get("headers", {}) | headers, timeout=timeout)
+        return await session.get(address, headers=web.kwargs.get("headers", {}) | headers, timeout=silence_limit())
 
     response = sync(web.loop, get)
     try:

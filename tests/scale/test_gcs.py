@@ -2,6 +2,8 @@
 
 import gzip
 import re
+import threading
+from datetime import datetime
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import fsspec
@@ -11,7 +13,7 @@ from server_kit import serving
 from support import needs
 
 import stream
-from stream.storage import buckets, retry
+from stream.storage import buckets, clients, retry
 
 TEXTS = texts(400)
 
@@ -100,6 +102,44 @@ def test_a_listing_is_whole_or_fails(gcs, pattern):
     gcs.fault = lambda request: lists_all(request) and 403
     with pytest.raises(stream.DataError, match="cannot list it: Forbidden"):
         read(f"gs://b/{pattern}")
+
+
+@pytest.mark.parametrize("is_configured", [False, True])
+def test_a_read_that_stalls_is_sent_again(gcs, monkeypatch, is_configured):
+    monkeypatch.setattr(clients, "_SILENT_SECONDS", 3600 if is_configured else 0.5)
+    if is_configured:
+        fsspec.config.conf["gs"]["requests_timeout"] = 0.5
+    was_given_up = threading.Event()
+
+    def stall(request):
+        if "alt=media" in request.path and not gcs.has_stalled.is_set():
+            gcs.has_stalled.set()
+            request.connection.settimeout(30)
+            request.rfile.read()  # It ends when the client hangs up.
+            was_given_up.set()
+
+    gcs.fault = stall
+    assert read("gs://b/in") == TEXTS and was_given_up.wait(30)
+
+
+def test_a_token_that_expires_is_renewed_and_one_that_is_never_taken_is_an_error(gcs):
+    from google.auth.credentials import Credentials
+
+    class Renewable(Credentials):
+        def refresh(self, request):
+            self.token, self.expiry = "second" if self.token else "first", None
+
+    def expire(request):
+        if "alt=media" in request.path and request.headers["Authorization"] == "Bearer first":
+            credentials.expiry = datetime(2001, 1, 1)
+            return 401
+
+    credentials = fsspec.config.conf["gs"]["token"] = Renewable()
+    gcs.fault = expire
+    assert read("gs://b/in") == TEXTS and credentials.token == "second"
+    gcs.fault = lambda request: 401
+    with pytest.raises(stream.DataError, match=r"401.* 4 times in a row"):
+        read("gs://b/in")
 
 
 def test_a_folder_is_written_to_a_busy_store_that_names_its_pause(gcs, caplog):
