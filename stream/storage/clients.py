@@ -63,7 +63,6 @@ def _client(url: str, purpose: Purpose) -> Any:
         config = _configured(scheme).get("config_kwargs", {}) | {"retries": {"total_max_attempts": 1}}
         store = fsspec.filesystem(scheme, use_listings_cache=False, config_kwargs=config)
         store.retries = 1
-        # A glob walks, and a walk leaves out each folder that it fails to list. It passes no `on_error` down.
         store._walk = partial(type(store)._walk, store, on_error=_raise_unless_empty)
         return store
     given = _configured(scheme)
@@ -77,7 +76,9 @@ def _client(url: str, purpose: Purpose) -> Any:
 
 def _hub_for_listing() -> Any:
     """A new one, since its cache of listings cannot be turned off and never expires."""
-    return _forgetful(fsspec.filesystem("hf", skip_instance_cache=True), "ls", "find")
+    hub = fsspec.filesystem("hf", skip_instance_cache=True)
+    hub.walk = partial(hub.walk, on_error=_raise_unless_empty)  # The globs of older clients walk.
+    return _forgetful(hub, "ls", "find")
 
 
 def _hub_for_reading() -> Any:
@@ -112,13 +113,16 @@ def _is_file(store: Any, url: str) -> bool:
 
 
 def _raise_unless_empty(error: OSError) -> None:
-    """s3fs calls a folder with nothing in it not found. A request that failed would be the error's cause."""
+    """For the walk of a glob, which would leave out each folder that it fails to list, and passes no `on_error` down.
+
+    A folder with nothing in it is not found. A request that failed would be that error's cause.
+    """
     if not isinstance(error, FileNotFoundError) or error.__cause__:
         raise error
 
 
 def _configured(scheme: str) -> dict[str, Any]:
-    """The user's options in fsspec's configuration. An argument replaces a whole group of them, so it must hold them."""
+    """The user's options in fsspec's configuration. An argument replaces a group of them, so must include it."""
     given: dict[str, Any] = {}
     for alias in fsspec.get_filesystem_class(scheme).protocol:
         given |= fsspec.config.conf.get(alias, {})

@@ -39,7 +39,7 @@ def answer(request):
         return
     if not hub.files:
         request.reply(404, headers={"X-Error-Code": "RepoNotFound"})
-    elif path == "/api/datasets/org/set":
+    elif path.removesuffix("/revision/main") == "/api/datasets/org/set":
         request.reply(200, {"id": "org/set"})
     elif listed and (entries := tree(hub.files, f"{listed[1]}/".lstrip("/"), query["recursive"].lower() == "true")):
         end = int(query.get("cursor", 0)) + PAGE_ENTRIES
@@ -73,7 +73,7 @@ def test_a_listing_is_whole_whichever_page_fails(hub, pattern):
     failed = set()
 
     def meddle(request):
-        # Newer clients wait a second and ask again after a 500, but leave a 507 to us as older ones do both.
+        # Newer clients try again by themselves after a 500. Every one leaves a 507 to us.
         if "cursor=" in request.path and request.path not in failed and len(failed) < 3:
             failed.add(request.path)
             return not request.reply(507)
@@ -121,9 +121,7 @@ def test_packed_data_is_read_as_it_is_now_with_no_listing_for_each_file(hub, tmp
 def test_a_quota_that_is_used_up_is_waited_for(hub, caplog, status, quotas, seconds):
     caplog.set_level("INFO", "stream")
     statuses = [status]
-    hub.meddle = lambda request: (
-        request.command == "HEAD" and statuses and not request.reply(statuses.pop(), headers={"RateLimit": quotas})
-    )
+    hub.meddle = lambda request: statuses and not request.reply(statuses.pop(), headers={"RateLimit": quotas})
     assert read(f"{REPOSITORY}/{NAMES[0]}") == NAMES[:1]
     assert f"trying again in {seconds} s" in caplog.text
 
