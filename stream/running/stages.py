@@ -81,6 +81,9 @@ async def _applied(
                 yield result
         under_way: deque[Call[Outcome]] = deque()
         async for batch in batches:
+            if not (batch.file or batch.lines or under_way):  # It only says that the source is idle.
+                yield batch
+                continue
             under_way.append(thread.begin(outcome_of, steps, with_waiting(batch, batches)))
             del batch
             # A batch that is waiting goes to the thread first, so that this never stands idle between two.

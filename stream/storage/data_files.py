@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from stream.errors import DataError
 from stream.storage.compression import COMPRESSIONS, decompressed
-from stream.storage.input_formats import TABLE_FORMATS
+from stream.storage.input_formats import table_format
 from stream.storage.inputs import PART_NAME, format_named, plain_suffix, uncompressed_name
 from stream.storage.saved_datasets import ReadStart, SavedDatasets
 
@@ -18,7 +18,6 @@ _ABOUT_THE_DATA = re.compile(
     r"[._]|(readme|licen[cs]e|copying|notice|citation|changelog|(md5|sha\d*|check)sums?)\b", re.IGNORECASE
 )
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"')
-_TABLE_STARTS = tuple(each.start for each in TABLE_FORMATS if not each.is_doubtful)
 _START_BYTES = 256
 # bz2 gives nothing before it has a whole block.
 _FIRST_BLOCK_BYTES = 1 << 20
@@ -58,7 +57,11 @@ def _is_data(name: str, read_start: ReadStart) -> bool | None:
 
 def _begins_as_data(start: bytes) -> bool:
     is_compressed = any(each.begins(start) for each in COMPRESSIONS)
-    return is_compressed or start.startswith(_TABLE_STARTS) or _JSON_START.match(start) is not None
+    return (
+        is_compressed
+        or bool((table := table_format(start)) and not table.is_doubtful)
+        or _JSON_START.match(start) is not None
+    )
 
 
 def _is_compressed_text(name: str, read_start: ReadStart) -> bool:
