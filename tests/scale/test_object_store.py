@@ -317,7 +317,7 @@ def test_a_missing_bucket_is_one_line(bucket, source):
 
 def test_a_bad_bucket_is_refused_while_stdin_is_still_silent(bucket):
     for name, cause in {"missing": "bucket does not exist", "not a name": "Invalid bucket name"}.items():
-        with started("pack", *FLAGS, "-o", f"s3://{name}/out.jsonl") as process:
+        with started("pack", *FLAGS, "-q", "-o", f"s3://{name}/out.jsonl") as process:
             assert process.wait(60) == 1
             stderr = process.stderr.read().decode()
         assert cause in stderr and stderr.count("\n") == 1
