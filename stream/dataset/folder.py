@@ -11,7 +11,7 @@ from stream.settings import PathLike
 from stream.storage.paths import PRIVATE_FOLDER
 from stream.storage.store import Store, open_store
 from stream.stored.journal import read_manifests
-from stream.stored.manifest import Manifest, Part
+from stream.stored.manifest import SPLIT_FOLDER, Manifest, Part
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,11 @@ class Folder:
 
     def parts(self, split: str | None = None) -> list[tuple[Manifest, Part]]:
         """Those of one split, or of all."""
-        if split not in (None, "train") and (split != "validation" or not self.manifests[0].settings.get("validation")):
+        parts = [(each, part) for each in self.manifests for part in each.parts if split in (None, part.split)]
+        was_asked_for = split == "validation" and self.manifests[0].settings.get("validation")
+        if not (parts or was_asked_for or split in (None, "train")):
             raise SettingsError(f"it has no split {split!r}; --validation makes a second one", f"{self.location}: ")
-        return [(each, part) for each in self.manifests for part in each.parts if split in (None, part.split)]
+        return parts
 
 
 def folder_at(location: str) -> Folder | None:
@@ -69,6 +71,12 @@ def folder_at(location: str) -> Folder | None:
         if is_own_folder(location):
             raise
         return None
+
+
+def home_of(location: str) -> str:
+    """The output folder to which any parts in `location` belong."""
+    parent, slash, name = location.rpartition("/")
+    return (parent or slash or ".") if name == SPLIT_FOLDER and folder_at(location) is None else location
 
 
 def is_own_folder(location: str) -> bool:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from stream.dataset.folder import Folder, folder_at, is_own_folder
+from stream.dataset.folder import Folder, folder_at, home_of, is_own_folder
 from stream.dataset.outputs import BinFile, FolderPart, SingleFile
+from stream.dataset.pieces import has_pieces, refuse_parting, refuse_scattering
 from stream.errors import DataError, SettingsError, StreamError, io_errors, printable, worded
 from stream.formats import FORMATS, files_of, format_of
 from stream.formats.reading import stored_layout
@@ -27,7 +28,7 @@ SHORT_IDS = 65_499
 
 @dataclass(frozen=True, kw_only=True)
 class PackedInput(Input):
-    """One file, or one `part` of a folder."""
+    """One file, or one `part` of a `folder`."""
 
     format: FormatName
     layout: RowLayout | None = None
@@ -35,12 +36,15 @@ class PackedInput(Input):
     # Whether any of its tokens is not trained. None if only reading it all would tell.
     masked: bool | None = None
     part: Part | None = None
+    folder: str | None = None
+    # The side on which it stays, if it comes with the other split of its folder.
+    split: Split | None = None
+    # Whether a record may be several of its sequences. None if it does not tell.
+    has_pieces: bool | None = None
+    # It comes from a recipe that could read a source more than once.
+    has_repeats: bool = False
     # Of the ids of a lone, local `.bin`.
     id_bits: int | None = None
-
-    @property
-    def folder(self) -> str | None:
-        return _folder_of(self) if self.part else None
 
     @property
     def is_read_as_bins(self) -> bool:
@@ -49,30 +53,49 @@ class PackedInput(Input):
 
     @property
     def file(self) -> BinFile:
-        if self.part is None:
+        if self.part is None or self.folder is None:
             return SingleFile(self.name, self.format)
-        return FolderPart(_folder_of(self), self.format, self.part)
+        return FolderPart(self.folder, self.format, self.part)
 
 
-def list_with_packed(source: Any, settings: Settings, *, follow: bool = False, asks: bool) -> list[Input]:
-    """As `list_inputs`, with a PackedInput for each output, and without the files that only go with one."""
+def list_with_packed(
+    source: Any, settings: Settings, *, follow: bool = False, asks: bool, keeps_splits: bool = False
+) -> list[Input]:
+    """As `list_inputs`, with a PackedInput for each output, and without the files that only go with one.
+
+    A folder stands for its training split, unless the run `keeps_splits` apart in a folder of its own.
+    """
     listed = list_inputs(source, settings.exclude, follow=follow, asks=asks)
     if follow:
         _refuse_following(listed)
         return listed
-    by_folder: dict[str, list[Input]] = {}
-    for each in (each for each in listed if each.size is not None):
-        by_folder.setdefault(_folder_of(each), []).append(each)
     found: dict[str, PackedInput | None] = {}
-    for location, files in by_folder.items():
-        may_be_ours = any(PART_NAME.match(_base(each)) or MANIFEST_NAME.fullmatch(_base(each)) for each in files)
-        if may_be_ours and (folder := folder_at(location)):
-            found |= _parts(folder, files, settings)
+    for location, files in _by_folder(listed).items():
+        if folder := folder_at(location):
+            found |= _parts(folder, files, settings, asks=asks, keeps_splits=keeps_splits)
+            _warn_of_pieces(folder, settings)
     names = {each.name for each in listed}
     inputs = [kept for each in listed if (kept := found[each.name] if each.name in found else _single(each, names))]
     if listed and not inputs:
         raise DataError("this is no part of the data; name its folder", listed[0].name)
+    for each in (each for each in inputs if asks and isinstance(each, PackedInput)):
+        if each.split is None:
+            refuse_parting(each.folder or each.name, each.has_pieces, settings)
+        if not FORMATS[each.format].has_documents:
+            refuse_scattering(each.folder or each.name, each.has_pieces, settings)
     return inputs
+
+
+def _by_folder(listed: list[Input]) -> dict[str, list[Input]]:
+    """The files of each folder that may be an output."""
+    beside: dict[str, list[Input]] = {}
+    for each in (each for each in listed if each.size is not None):
+        beside.setdefault(_folder_of(each), []).append(each)
+    by_folder: dict[str, list[Input]] = {}
+    for location, files in beside.items():
+        if any(PART_NAME.match(_base(each)) or MANIFEST_NAME.fullmatch(_base(each)) for each in files):
+            by_folder.setdefault(home_of(location), []).extend(files)
+    return by_folder
 
 
 def _base(each: Input) -> str:
@@ -90,49 +113,56 @@ def _refuse_following(listed: list[Input]) -> None:
             raise SettingsError(f"--follow cannot take {each.name}; --append adds a finished output to a folder")
 
 
-def _parts(folder: Folder, files: list[Input], settings: Settings) -> dict[str, PackedInput | None]:
+def _parts(
+    folder: Folder, files: list[Input], settings: Settings, *, asks: bool, keeps_splits: bool
+) -> dict[str, PackedInput | None]:
     """What becomes of each of a folder's listed files. A list that has the manifest stands for the whole folder."""
-    by_name = {_base(each): each for each in files}
+    by_name = {each.name.removeprefix(folder.location.rstrip("/") + "/"): each for each in files}
     is_whole = any(map(MANIFEST_NAME.fullmatch, by_name))
     if folder.problems:
         raise DataError(f"{folder.problems[0]}; only a whole folder can be packed again", folder.location)
-    found: dict[str, PackedInput | None] = {
-        each.name: None for each in files if is_whole or PART_NAME.match(_base(each))
-    }
+    parts, pieces = dict[str, PackedInput](), has_pieces(folder.manifests)
     for manifest, part in folder.parts():
         listed = [by_name.pop(file.name) for file in part.files if file.name in by_name]
-        if is_whole and part.split != "train":
+        if is_whole and part.split != "train" and not keeps_splits:
             continue
         if listed:
-            found[listed[0].name] = _part(listed[0], manifest, part)
+            parts[listed[0].name] = _part(listed[0], folder, manifest, part, pieces)
         elif is_whole:
             advice = "name the folder itself" if len(files) == 1 else "restore it"
             raise DataError(f"its part {part.files[0].name} is missing; {advice}", folder.location)
-    if strays := [name for name in by_name if PART_NAME.match(name)]:
-        raise DataError("no manifest lists this part", by_name[strays[0]].name)
-    for name in by_name if is_whole else ():
-        if not (MANIFEST_NAME.fullmatch(name) or "_metadata" in name):
-            _warn(f"{by_name[name].name}: not a part of its folder, so not read")
-    _check_contents(folder, {each.part.split for each in found.values() if each and each.part}, is_whole, settings)
-    return found
-
-
-def _check_contents(folder: Folder, splits: set[Split], is_whole: bool, settings: Settings) -> None:
-    if is_whole and any(part.split != "train" for _, part in folder.parts()):
+    for name, each in by_name.items():
+        if PART_NAME.match(_base(each)):
+            raise DataError("no manifest lists this part", each.name)
+        if is_whole and not (MANIFEST_NAME.fullmatch(name) or "_metadata" in name):
+            _warn(f"{each.name}: not a part of its folder, so not read")
+    if len({each.part.split for each in parts.values() if each.part}) > 1 and (is_whole or settings.validation != 0):
+        if keeps_splits:
+            parts = _with_splits(parts, files)
+        elif asks:
+            choices = (
+                "keep them apart in a new --out-dir, name the files of one, or pass --validation 0 to train on all"
+            )
+            raise SettingsError(f"{folder.location}: its two splits would be packed together; {choices}")
+    elif is_whole and not keeps_splits and any(part.split != "train" for _, part in folder.parts()):
         _warn(f"{folder.location}: its validation split is left out; to pack that, name only its validation-* files")
-    elif len(splits) > 1:
-        _warn(f"{folder.location}: its validation split is packed with the rest; name the folder to leave it out")
+    return {each.name: parts.get(each.name) for each in files if is_whole or PART_NAME.match(_base(each))}
+
+
+def _with_splits(parts: dict[str, PackedInput], files: list[Input]) -> dict[str, PackedInput]:
+    """Each held-out part moves ahead of the training part that it was made with. So a budget gets some of both."""
+    marked = [replace(each, split=each.part.split) for each in parts.values() if each.part]
+    order = sorted(range(len(marked)), key=lambda place: place - 1.5 * (marked[place].split != "train"))
+    return dict(zip((each.name for each in files if each.name in parts), map(marked.__getitem__, order), strict=True))
+
+
+def _warn_of_pieces(folder: Folder, settings: Settings) -> None:
     before, cut = folder.manifests[0].layout.pack_size, sum(each.stats.records_split for each in folder.manifests)
-    if settings.validation and (cut or any(each.stats.records_split_by_turns for each in folder.manifests)):
-        raise SettingsError(
-            f"{folder.location} has records in several sequences, and --validation could hold out one and train on "
-            "another; hold records out when you first pack them"
-        )
     if cut and (settings.pack_size is None or settings.pack_size > before):
         _warn(f"{folder.location}: {cut:,} records were split to fit {before:,} slots, and stay in those pieces")
 
 
-def _part(each: Input, manifest: Manifest, part: Part) -> PackedInput:
+def _part(each: Input, folder: Folder, manifest: Manifest, part: Part, pieces: bool | None) -> PackedInput:
     return PackedInput(
         **vars(replace(each, size=part.files[0].bytes, stamp=part.files[0].sha256)),
         format=manifest.settings["format"],
@@ -140,6 +170,9 @@ def _part(each: Input, manifest: Manifest, part: Part) -> PackedInput:
         tokenizer=manifest.tokenizer,
         masked=manifest.stats.tokens_trained < manifest.stats.tokens_out,
         part=part,
+        folder=folder.location,
+        has_pieces=pieces,
+        has_repeats=any(source["epochs"] > 1 for source in manifest.mix),
     )
 
 

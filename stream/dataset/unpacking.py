@@ -6,6 +6,7 @@ from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
 from stream.dataset.packed_inputs import PackedInput
+from stream.dataset.pieces import refuse_parting, refuse_scattering
 from stream.errors import BadRecord
 from stream.formats import FORMATS
 from stream.model.sources import Source
@@ -62,6 +63,7 @@ class RowUnpacker:
     """
 
     def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._is_packed = None if settings.given_shape in (None, "input_ids") else False
         self._may_mask = not FORMATS[settings.format or "jsonl"].has_documents
         self._count = self._row_bytes = self._sequence_bytes = 0
@@ -84,6 +86,9 @@ class RowUnpacker:
         for place, (number, raw) in enumerate(zip(frames.numbers, frames.records, strict=True)):
             if _fault_of(raw) is None:
                 self._is_packed = _packed_row(raw) is not None
+                if self._is_packed:
+                    refuse_parting("an input of packed rows", None, self._settings)
+                    refuse_scattering("an input of packed rows", None, self._settings)
                 return place
             self._count = number
         return len(frames.records)

@@ -103,8 +103,8 @@ def layout_for(settings: Settings) -> RowLayout:
     if size >= LARGEST_ID:
         raise SettingsError(f"--pack-size must be below {LARGEST_ID}, since offsets have 32 bits")
     padding = settings.align, settings.pad
-    layout = RowLayout(size, *padding, format.shift, settings.sources, settings.pad_id or 0, whole_records=is_whole)
-    layout = msgspec.structs.replace(layout, keeps=settings.keep is not None)
+    layout = RowLayout(size, *padding, format.shift, bool(settings.sources), settings.pad_id or 0)
+    layout = msgspec.structs.replace(layout, whole_records=is_whole, keeps=settings.keep is not None)
     if format.has_documents and (layout.pads or layout.sources):
         raise SettingsError(
             f"the {settings.format} format holds only tokens, so --pad, --align, --sources and --keep cannot be used"

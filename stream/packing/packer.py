@@ -50,12 +50,16 @@ class Packer:
         self._count = count
         self._keeps_bins = keeps_bins
         self._train = Binner(settings, layout, *((saved.open, saved.shuffle) if saved else ()))
-        self._validation = None
-        if settings.validation:
-            self._validation = Binner(replace(settings, shuffle=0), layout, saved.held_out if saved else None)
+        self._validation: Binner | None = None
+        if settings.validation or (saved and saved.held_out):
+            self._open_validation(saved.held_out if saved else None)
         ready, held_out = (saved.ready, set(saved.ready_held_out)) if saved else ([], set())
         self._undelivered = deque((place in held_out, full) for place, full in enumerate(ready))
         self._ungathered = list(self._undelivered)
+
+    def _open_validation(self, saved: OpenBins | None = None) -> Binner:
+        self._validation = Binner(replace(self._settings, shuffle=0), self._layout, saved)
+        return self._validation
 
     @property
     def layout(self) -> RowLayout:
@@ -88,7 +92,8 @@ class Packer:
         self._layout = msgspec.structs.replace(self._layout, pad_id=pad_id, masked=masked, vocab_size=size)
 
     def add(self, sequences: list[Sequence], lengths: list[int] | None = None, *, held_out: bool = False) -> None:
-        binner = self._validation if held_out and self._validation else self._train
+        # A packed input may bring a validation split that no option has asked for.
+        binner = (self._validation or self._open_validation()) if held_out else self._train
         self._complete(binner.add(sequences, lengths), held_out)
 
     def start_clock(self) -> None:

@@ -1,17 +1,21 @@
 """What a run takes over from the runs that packed its inputs, and the check that all used one tokenizer."""
 
+import dataclasses
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from stream.dataset.packed_inputs import SHORT_IDS, PackedInput
 from stream.errors import DataError, printable, worded
 from stream.formats import FORMATS
-from stream.model.batches import Vocabulary
+from stream.model.batches import Batch, Vocabulary
+from stream.reading.packed import PackedSequence
+from stream.reading.raw_records import Raw
 from stream.settings import Settings
 from stream.storage.inputs import Input
+from stream.stored.manifest import Split
 from stream.stored.state import Ledger, TokenizerFacts
 
 log = logging.getLogger("stream")
@@ -49,11 +53,17 @@ class Inheritance:
     # For a run that has no tokenizer.
     vocabulary: Vocabulary | None = None
     masked: bool = False
+    # Whether rows have sources, and those have kept fields.
+    sources: bool = False
+    keeps: bool = False
+    # By file, the side on which its records stay.
+    splits: dict[str, Split] = field(default_factory=dict)
 
     @classmethod
     def of(cls, sources: Iterable[tuple[list[Input], Settings]], saved: Ledger | None) -> "Inheritance":
         claims: dict[object, Claim] = {}
         vocabularies, masked, are_short = [], False, []
+        layouts, splits = [], {}
         for listed, settings in sources:
             for each in listed:
                 are_short.append(isinstance(each, PackedInput) and each.id_bits == 16)
@@ -62,6 +72,10 @@ class Inheritance:
                 size, facts = each.layout.vocab_size if each.layout else None, each.tokenizer
                 claim = Claim(each.folder or each.name, size, facts, settings.shape == "input_ids", each.id_bits)
                 claims.setdefault((size, facts and facts.fingerprint, claim.trusted, claim.id_bits), claim)
+                if each.split:
+                    splits[each.label] = each.split
+                if each.layout and settings.sources is not False:
+                    layouts.append(each.layout)
                 if each.layout and size:
                     vocabularies.append(Vocabulary(size, each.layout.pad_id, None))
                 # A format that has no masks finds out as it writes whether any was needed.
@@ -74,10 +88,33 @@ class Inheritance:
                 claims["saved"] = Claim("the output", size, None)
         elif not vocabularies and are_short and all(are_short):
             vocabularies = [Vocabulary(SHORT_IDS, None, None)]
-        inheritance = cls(tuple(claims.values()), max(vocabularies, key=lambda each: each.size, default=None), masked)
+        layouts = [saved.layout] if saved else layouts  # All rows have the same columns.
+        inheritance = cls(
+            tuple(claims.values()),
+            max(vocabularies, key=lambda each: each.size, default=None),
+            masked,
+            any(each.sources for each in layouts),
+            any(each.keeps for each in layouts),
+            splits,
+        )
         for place, claim in enumerate(inheritance.claims):
             _require_agreement(inheritance.claims[:place], claim)
         return inheritance
+
+    def applied_to(self, settings: Settings) -> Settings:
+        """With no field to `keep`, a sequence carries on those that it has."""
+        if not self.sources or FORMATS[settings.format or "jsonl"].has_documents:
+            return settings
+        return dataclasses.replace(settings, sources=True, keep=(settings.keep or ()) if self.keeps else settings.keep)
+
+    def handed_to(self, batch: Batch[Raw]) -> Batch[Raw]:
+        """A batch that has just been read, with all that it inherits."""
+        first = batch.records[0] if batch.records else None
+        if self.masked or (batch.masked is None and isinstance(first, PackedSequence) and first.masked):
+            batch = batch.changed(masked=True)
+        if split := self.splits.get(batch.file):
+            batch = batch.changed(has_split=True, held_out=frozenset(batch.lines if split == "validation" else ()))
+        return batch.changed(vocabulary=self.vocabulary) if self.vocabulary else batch
 
     def require_tokenizer(self, facts: TokenizerFacts, vocab_size: int) -> None:
         _require_agreement(self.claims, Claim("this run", vocab_size, facts))

@@ -14,6 +14,8 @@ Split = Literal["train", "validation"]
 
 PART_PREFIXES: dict[Split, str] = {"train": "part", "validation": "validation"}
 PART_STARTS = tuple(f"{prefix}-" for prefix in PART_PREFIXES.values())
+# Holds the parts of the validation split, for a trainer that would take all the files of a folder.
+SPLIT_FOLDER = "validation"
 MANIFEST_NAME = re.compile(r"manifest(?:-(\d+)-of-(\d+))?\.json")
 
 

@@ -92,7 +92,7 @@ def test_rows_are_taken_apart_however_they_come(way):
 @pytest.mark.parametrize("packed", ["a", "a.jsonl.zst", "a.parquet", "a.bin"])
 def test_the_vocabulary_keeps_megatrons_ids_narrow(packed):
     folder() if packed == "a" else file(name=packed)
-    stream.pack_to_file_sync(packed, "b.bin", pack_size=100)
+    stream.pack_to_file_sync(packed, "b.bin", pack_size=100, shape="input_ids")
     assert Path("b.bin").stat().st_size == 2 * sum(len(each["text"]) + 1 for each in TEXTS)
 
 
@@ -116,7 +116,7 @@ def test_padded_text_is_still_text(packed):
 def test_masks_are_not_lost_to_a_format_without_them():
     for packed in (folder("pairs.jsonl"), file("pairs.jsonl"), file("pairs.jsonl", "a.npy")):
         with pytest.raises(stream.SettingsError, match="cannot hold a loss mask"):
-            stream.pack_to_file_sync(packed, "b.bin")
+            stream.pack_to_file_sync(packed, "b.bin", shape="input_ids")
 
 
 def test_a_later_inputs_masks_give_all_rows_labels():
@@ -211,8 +211,8 @@ def test_the_validation_split_is_packed_only_when_named(caplog):
     ]
     held_out = stream.BinReader("a", split="validation")
     assert contents(stream.pack("a/validation-*", pack_size=100)) == contents(held_out)
-    list(stream.pack("a/*.zst", pack_size=100))
-    assert "packed with the rest" in caplog.text
+    with pytest.raises(stream.SettingsError, match="two splits would be packed together"):
+        list(stream.pack("a/*.zst", pack_size=100))
 
 
 def test_a_copy_without_the_hidden_folder_is_still_an_output():
