@@ -76,7 +76,7 @@ class Options(SourceOptions, total=False):
     by_file: bool
     format: FormatName | None
     labels: bool
-    sources: bool
+    sources: bool | None
     part_bins: int | None
     append: bool
     workers: int | str | None

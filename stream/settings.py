@@ -139,10 +139,10 @@ def _token_count(value: Any) -> int:
     return int(count)
 
 
-def _fraction(value: Any) -> float | None:
+def _fraction(value: Any) -> float:
     with suppress(ValueError):
         if 0 <= float(value) < 1:
-            return float(value) or None
+            return float(value)
     raise ValueError(f"expected a fraction below 1, such as 0.005, not {value!r}")
 
 
@@ -316,7 +316,12 @@ class Settings:
         Topic.OUTPUT, None, "The output format. By default the suffix of -o decides, else jsonl."
     )
     labels: bool = option(Topic.OUTPUT, False, "Give every row labels, even if the first record has no mask.")
-    sources: bool = option(Topic.OUTPUT, False, "Add each sequence's file, line and first token to its row.")
+    sources: bool | None = option(
+        Topic.OUTPUT,
+        None,
+        "Add each sequence's file, line and first token to its row. By default only if a packed input has them.",
+        negatable=True,
+    )
     keep: str | Sequence[str] | None = option(
         Topic.OUTPUT,
         None,
@@ -327,7 +332,7 @@ class Settings:
     part_bins: int | None = option(
         Topic.OUTPUT,
         None,
-        "Bins in each part of --out-dir. By default 2^25 tokens' worth, and at least 1,024.",
+        "Bins in each part of --out-dir. By default 2^25 tokens' worth, and at least 1,024; for nemo, all.",
         "N",
         least=1,
     )
@@ -430,6 +435,7 @@ class Settings:
     def pinned(self) -> dict[str, Any]:
         """The options that a resumed run must repeat, as JSON values. A function stands as its name."""
         values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.metadata["pinned"]}
+        values |= {"validation": self.validation or None, "sources": bool(self.sources)}  # Off is stored as unset is.
         encoded = msgspec.json.encode(values, enc_hook=lambda step: getattr(step, "__name__", type(step).__name__))
         return msgspec.json.decode(encoded, type=dict[str, Any])
 

@@ -160,7 +160,7 @@ def lengths(**flags: Any) -> None:
 @click.option("-n", "--bins", type=click.IntRange(0), default=2, show_default=True, help="How many bins to show.")
 @click.option("--bin", "chosen", metavar="N", type=click.IntRange(0), multiple=True, help="Show only this bin, from 0.")
 @click.option("--sample", type=click.IntRange(0), default=10_000, show_default=True, help="Bins to count; 0 is all.")
-@click.option("--pack-size", type=click.IntRange(1), help="For the fill of a file. By default its longest row.")
+@click.option("--pack-size", type=click.IntRange(1), help="For the fill of a file that does not record it.")
 @click.option(
     "--split", type=click.Choice(["train", "validation"]), default="train", show_default=True, help="Of a folder."
 )

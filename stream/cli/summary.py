@@ -17,7 +17,7 @@ def summary(stats: Stats, settings: Settings, seconds: float, shards: int) -> st
     lines = [f"records  {read}, {', '.join(_fates(stats))}", f"tokens   {', '.join(_tokens(stats))}"]
     if stats.records_split_by_turns or stats.tokens_added:
         lines.append(f"split    {_cost_of_splits(stats)}")
-    if settings.validation:
+    if settings.validation or stats.records_held_out:
         held = f"{stats.records_held_out:,} records, {stats.tokens_held_out:,} tokens and {stats.bins_held_out:,} bins"
         lines.append(f"held out {held}, of those counted here")
     if stats.ended_by:
@@ -32,7 +32,7 @@ def summary(stats: Stats, settings: Settings, seconds: float, shards: int) -> st
         f"of {settings.pack_size:,}, fill {stats.fill:.2%}" if settings.pack_size else "documents, each a whole record"
     )
     # Each shard's last bin is partly empty however well the others are filled.
-    whole_bins = stats.bins - shards * (1 + bool(settings.validation))
+    whole_bins = stats.bins - shards * (1 + bool(stats.bins_held_out))
     is_poor = stats.slots_used < _POOR_FILL * whole_bins * (settings.pack_size or 0)
     lines.append(f"bins     {stats.bins:,} {size}" + f"; for more, {_fill_advice(settings)}" * is_poor)
     lines.append(f"time     {seconds:.1f} s" + (f", engine {stats.engine}" if stats.engine else ""))

@@ -20,6 +20,7 @@ from stream.formats.index import Index, decode_index, encode_index
 from stream.formats.jsonl import lines_of
 from stream.formats.reading import Blocks, open_blocks, read_errors, read_file, scan_file
 from stream.formats.zstd_frames import FrameWriter
+from stream.model.bins import masked_ids
 from stream.settings import FormatName
 from stream.storage.ranges import Ranges, ranges_of
 from stream.storage.store import open_store
@@ -110,4 +111,9 @@ def _json_rows(format: FormatName, path: Path, name: str) -> Iterator[bytes]:
         with read_errors(format, name), closing(lines_of(path)) as lines:
             yield from lines
     else:
-        yield from (msgspec.json.encode(packed.to_dict()) for packed in read_file(format, path, name))
+        for packed in read_file(format, path, name):
+            # The copy must have the same mask, and a row's own labels hide each first token.
+            exact = (
+                {} if packed.loss_mask is None else {"labels": masked_ids(packed.input_ids, packed.loss_mask).tolist()}
+            )
+            yield msgspec.json.encode(packed.to_dict() | exact)

@@ -85,6 +85,8 @@ class Batch(Generic[Record]):
     origin: Origin | None = None
     # The lines that go to the validation split.
     held_out: frozenset[int] = frozenset()
+    # Its packed input has settled those already.
+    has_split: bool = False
     # By line, where a record has more of a source than its file and line: kept fields, or its place before packing.
     sources: dict[int, Source] = field(default_factory=dict)
     # In a chain by hand, what `read` has to tell the later stages: its plan, and how much it has handed on.

@@ -22,7 +22,7 @@ def with_sources(batch: Batch[Raw], before: Batch[Raw], settings: Settings) -> B
     sources, records, met = {}, list(batch.records), set(batch.met)
     for place, (line, raw, original) in enumerate(zip(batch.lines, batch.records, before.records, strict=True)):
         source = (isinstance(original, PackedSequence) and original.source) or Source(batch.file, line, 0)
-        kept = None
+        kept = None if settings.keep is None else source.kept_json
         if settings.keep:
             fields = fields_of(raw, original)
             found = {path: first_value(fields, path) for path in settings.keep}

@@ -51,7 +51,7 @@ class Plan:
 
     def with_settings(self, given: Settings) -> "Plan":
         """The same plain inputs, for a stage in a chain by hand that was given its own settings."""
-        settings = as_begun(given, self.recorded["settings"])
+        settings = self.inheritance.applied_to(as_begun(given, self.recorded["settings"]))
         source = replace(self.sources[0], settings=settings, shape=settings.given_shape)
         return replace(self, given=given, settings=settings, sources=[source])
 
@@ -88,6 +88,8 @@ def make_plan(
     ]
     schedule = _joined([each.schedule for each in sources], saved) if recipe else sources[0].schedule
     inheritance = Inheritance.of([(each.schedule.listed, each.settings) for each in sources], saved)
+    settings = inheritance.applied_to(settings)
+    sources = [replace(each, settings=inheritance.applied_to(each.settings)) for each in sources]
     recorded: dict[str, Any] = {"settings": pinned, "implied": implied, "mix": mix, "offered": list(earlier.offered)}
     recorded |= {"plan": schedule.division, "followed": schedule.growing, "appends": schedule.appends}
     return Plan(given, settings, recipe, sources, schedule, inheritance, saved, protected_paths, recorded)

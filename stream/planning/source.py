@@ -35,6 +35,8 @@ class Earlier:
     saved: Ledger | None = None
     siblings: Sequence[Manifest] = ()
     offered: Sequence[str] = ()
+    # The run has a folder, in which the two splits of a packed input stay apart.
+    keeps_splits: bool = False
 
     @property
     def ledger(self) -> Ledger | None:
@@ -83,7 +85,8 @@ def _listed(source: RecipeSource, settings: Settings, earlier: Earlier) -> list[
     saved = earlier.saved
     is_feed = settings.follow or bool(saved and saved.followed)
     try:
-        listed = list_with_packed(source.inputs, settings, follow=is_feed, asks=not earlier.ledger or settings.append)
+        asks = not earlier.ledger or settings.append
+        listed = list_with_packed(source.inputs, settings, follow=is_feed, asks=asks, keeps_splits=earlier.keeps_splits)
         if source.name:
             _require_mixable(source, listed)
     except (SettingsError, DataError) as error:

@@ -3,14 +3,11 @@
 from contextlib import closing
 from typing import Any
 
-from stream.model.batches import Batch
 from stream.parsing.prepare import first_opening
 from stream.planning.first_record import frame_source
 from stream.planning.plan import Plan
 from stream.planning.source import SourcePlan
 from stream.reading.mixing import Demand, Lane, MixReader, batch_bytes_for
-from stream.reading.packed import PackedSequence
-from stream.reading.raw_records import Raw
 from stream.reading.reader import Reader
 from stream.reading.tracking import Batches
 
@@ -46,14 +43,8 @@ class PlanReader:
         def batches() -> Batches:
             with closing(reader.batches()) as own:
                 for batch in own:
-                    yield self._inheriting(batch.changed(**opening._asdict()) if opening else batch)
+                    yield self._plan.inheritance.handed_to(batch.changed(**opening._asdict()) if opening else batch)
 
         frames = frame_source(settings, self._loop_token, batch_bytes_for(share))
         reader = Reader(source.schedule, settings, frames, self._plan, look, checksums=self._checksums)
         return reader, batches()
-
-    def _inheriting(self, batch: Batch[Raw]) -> Batch[Raw]:
-        inheritance, first = self._plan.inheritance, batch.records[0] if batch.records else None
-        if inheritance.masked or (batch.masked is None and isinstance(first, PackedSequence) and first.masked):
-            batch = batch.changed(masked=True)
-        return batch.changed(vocabulary=inheritance.vocabulary) if inheritance.vocabulary else batch

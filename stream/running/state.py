@@ -100,7 +100,7 @@ class State:
             lengths = batch.columns.lengths
             self._count(batch, int(lengths.sum()))
             self._rejects.append(sorted(batch.rejects, key=lambda reject: reject.line))
-            self._packer.add(batch.records, lengths.tolist())
+            self._packer.add(batch.records, lengths.tolist(), held_out=bool(batch.held_out))
             return batch.origin.failure if batch.origin else None
         mixed = self._mixer.feed(batch)
         for taken in mixed.batches:

@@ -38,22 +38,22 @@ def _found(pattern: str, follow: bool) -> tuple[set[str], set[str]]:
     """The files that the pattern matches, and those in the folders that it matches."""
     # A name that exists is never a glob, whatever characters it holds.
     matches = [pattern] if os.path.lexists(pattern) else glob.glob(os.path.expanduser(pattern), recursive=True)
+    matches = [each for each in matches if not _is_in_output(each, pattern)]
     matched, in_folders = set[str](), set[str]()
     for match in matches:
         if not os.path.isdir(match):
-            if match == pattern or _is_wanted_match(match, pattern, follow):
+            if match == pattern or not (follow and UNDER_WAY.search(match)):  # It is about to be renamed.
                 matched.add(os.path.normpath(match))
         elif match == pattern or not _is_output(match) or (not follow and all(map(_is_output, matches))):
             in_folders.update(_walk(match, ()))
     return matched, in_folders
 
 
-def _is_wanted_match(match: str, pattern: str, follow: bool) -> bool:
-    """A wildcard does not lead into an output folder, nor, under `follow`, to a file that is about to be renamed."""
+def _is_in_output(match: str, pattern: str) -> bool:
+    """A wildcard does not lead into an output folder, or into the one within it that has its validation split."""
     folder = os.path.dirname(match)
-    if not os.path.expanduser(pattern).startswith(folder) and _is_output(folder):
-        return False
-    return not (follow and UNDER_WAY.search(match))
+    folders = [folder, os.path.dirname(folder)] if os.path.basename(folder) == "validation" else [folder]
+    return any(not os.path.expanduser(pattern).startswith(each) and _is_output(each) for each in folders)
 
 
 def _walk(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:

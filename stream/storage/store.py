@@ -100,8 +100,11 @@ class LocalStore:
         _sync(file)
 
     def reveal(self, name: str) -> None:
-        if (self._private / name).exists():
-            os.replace(self._private / name, self._root / name)
+        if (staged := self._private / Path(name).name).exists():
+            (target := self._root / name).parent.mkdir(exist_ok=True)
+            os.replace(staged, target)
+            if target.parent != self._root:  # That one is synced with the manifest.
+                _sync(target.parent)
 
     def remove(self, name: str) -> None:
         (self._root / name).unlink(missing_ok=True)

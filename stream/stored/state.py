@@ -15,6 +15,8 @@ from stream.reading.shards import Division
 from stream.settings import DEFAULT_OPEN_BINS, DEFAULTS, Settings, flag
 
 PART_TOKENS = 1 << 25
+# The default size of a part, for a trainer that reads one file for each split.
+ONE_PART = 2**31 - 1
 # The options that may be added to a run, once the message of a bad record has offered them. Others that a message may
 # name, such as `as_chat`, would also change the ordinary records that follow.
 _REMEDIES = ("ignore_fields", "overlong", "parse_special", "train_on", "shape", "reasoning_field")
@@ -73,9 +75,9 @@ def as_begun(settings: Settings, earlier: dict[str, Any] | None) -> Settings:
     """Fill in the options that the run which began with the `earlier` settings decided for itself."""
     date = settings.template_date or (earlier or {}).get("template_date") or settings.date
     part_bins = settings.part_bins
-    if earlier and settings.pack_size and part_bins == default_part_bins(settings.pack_size):
+    if earlier and settings.pack_size and part_bins in (usual := default_part_bins(settings.pack_size), ONE_PART):
         first_default = max(1, PART_TOKENS // settings.pack_size)  # That of the first release.
-        part_bins = first_default if earlier["part_bins"] == first_default else part_bins
+        part_bins = earlier["part_bins"] if earlier["part_bins"] in (first_default, usual) else part_bins
     return replace(settings, template_date=date, part_bins=part_bins)
 
 
