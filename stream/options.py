@@ -14,6 +14,7 @@ from stream.settings import (
     Shape,
     StageName,
     Strategy,
+    Take,
     TrainOn,
     TxtRecord,
     UserStage,
@@ -71,6 +72,7 @@ class Options(SourceOptions, total=False):
     shuffle: int
     seed: int
     max_tokens: int | str | None
+    take: Take | None
     validation: float | None
     validation_seed: int
     by_file: bool

@@ -66,7 +66,7 @@ class _Source(msgspec.Struct):
     name: str
     inputs: str | list[str]
     weight: float | None = None
-    epochs: int = 1
+    epochs: int | float = 1
 
 
 class _File(CommandOptions, kw_only=True):

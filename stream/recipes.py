@@ -24,11 +24,17 @@ _GROUPS = (
 class RecipeSource:
     """`inputs` are what `stream.pack` takes. `weight` is a share of the tokens, and `epochs` the most times it is read.
 
-    `options` are those about records, for this source alone.
+    A fraction of an epoch is a sample of the whole source. `options` are those about records, for this source alone.
     """
 
     def __init__(
-        self, name: str, inputs: Any, *, weight: float | None = None, epochs: int = 1, **options: Unpack[SourceOptions]
+        self,
+        name: str,
+        inputs: Any,
+        *,
+        weight: float | None = None,
+        epochs: float = 1,
+        **options: Unpack[SourceOptions],
     ) -> None:
         self.name = name
         self.inputs = inputs
@@ -41,12 +47,10 @@ class RecipeSource:
                 if key not in SOURCE_KEYS:
                     is_for_run = f"{key!r} is an option of the whole run, not of one source"
                     raise SettingsError(is_for_run if key in DEFAULTS else unknown_name("key", key, SOURCE_KEYS))
-            if weight is not None and not (
-                type(weight) is not bool and isinstance(weight, int | float) and 0 < weight < math.inf
-            ):
+            if weight is not None and not (_is_number(weight) and 0 < weight < math.inf):
                 raise SettingsError(f"weight must be a number above 0, not {weight!r}")
-            if type(epochs) is not int or not 1 <= epochs <= MOST_EPOCHS:
-                raise SettingsError(f"epochs must be a whole number from 1 to {MOST_EPOCHS}, not {epochs!r}")
+            if not (_is_number(epochs) and 0 < epochs <= MOST_EPOCHS):
+                raise SettingsError(f"epochs must be a number above 0 and up to {MOST_EPOCHS}, not {epochs!r}")
             checked = Settings(**options)
         except SettingsError as error:
             raise SettingsError(f"source {name!r}: {error}") from None
@@ -86,6 +90,10 @@ class Recipe:
         if merged.get("keep") is None and any(each.options.get("keep") for each in self.mix):
             merged["keep"] = ()  # All rows have the same columns.
         return Settings.of(merged)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _overridden(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ FormatName = Literal["jsonl", "parquet", "megatron", "nemo", "bridge"]
 Overlong = Literal["split", "truncate", "drop", "error"]
 EngineName = Literal["auto", "tokenizers", "fastokens"]
 TxtRecord = Literal["file", "line", "paragraph"]
+Take = Literal["sample", "start"]
 OnError = Literal["fail", "skip"]
 TrainOn = Literal["assistant", "last", "all", "chosen"]
 NormalizerName = Literal["nfc", "nfd", "nfkc", "nfkd", "lowercase", "strip-accents", "strip"]
@@ -292,9 +293,14 @@ class Settings:
         Topic.PACKING, None, "The id to pad with. By default EOS, or 0 where there is none.", "ID", least=0
     )
     shuffle: int = option(Topic.PACKING, 0, "Shuffle through a buffer of N sequences.", "N", least=0)
-    seed: int = option(Topic.PACKING, 0, "The seed of --shuffle.", "S", least=0, most=2**63 - 1)
+    seed: int = option(Topic.PACKING, 0, "The seed of --shuffle and of samples.", "S", least=0, most=2**63 - 1)
     max_tokens: int | str | None = option(
         Topic.AMOUNT, None, "Stop at this many tokens to train on, such as 500M or 2B.", "N", convert=_token_count
+    )
+    take: Take | None = option(
+        Topic.AMOUNT,
+        None,
+        "What a budget takes of a source. By default a sample of all of it, and the start of a pipe or an iterator.",
     )
     validation: float | None = option(
         Topic.AMOUNT,
@@ -366,6 +372,8 @@ class Settings:
             raise SettingsError("--eos and --no-eos contradict each other")
         if self.append and self.max_tokens:
             raise SettingsError("--max-tokens ends a folder, so --append cannot add to it")
+        if self.follow and self.take == "sample":
+            raise SettingsError("--take sample needs the whole input, which --follow never has")
         if self.bos and self.no_bos:
             raise SettingsError("--bos and --no-bos contradict each other")
         if self.pack_size is not None and self.align > self.pack_size:
@@ -431,6 +439,12 @@ class Settings:
     def share(self) -> tuple[int, int]:
         """This run's shard and the number of shards."""
         return _shard(self.shard or (0, 1))
+
+    @property
+    def budget(self) -> int | None:
+        """This shard's part of `max_tokens`."""
+        shard, shards = self.share
+        return (int(self.max_tokens) + shards - 1 - shard) // shards if self.max_tokens else None
 
     def pinned(self) -> dict[str, Any]:
         """The options that a resumed run must repeat, as JSON values. A function stands as its name."""

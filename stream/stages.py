@@ -23,13 +23,13 @@ from stream.model.batches import Batch
 from stream.model.bins import Bins
 from stream.model.records import Sequence
 from stream.model.stats import Stats
-from stream.planning.plan import Plan, make_plan, refuse_without_folder
+from stream.planning.plan import make_plan, refuse_without_folder
 from stream.recipes import Recipe
 from stream.running import stages
 from stream.running.host import Host
 from stream.running.run import Run
 from stream.running.state import State
-from stream.running.user_stages import checked
+from stream.running.user_stages import RoundWait, checked
 from stream.settings import PathLike, Settings, StageName
 from stream.storage.paths import refuse_overwriting
 from stream.threads import closing_async
@@ -45,7 +45,7 @@ Stage = AsyncGenerator[Batch[Any], None]
 class _Reading:
     """Each batch has that of its `read`. Nothing else joins the stages of a chain by hand."""
 
-    plan: Plan
+    run: Run
     records: int = 0
     has_ended: bool = False
 
@@ -57,11 +57,14 @@ async def read(source: Any, settings: Settings) -> Stage:
     async with _host() as host:
         planning = host.start("read", lambda: Run(make_plan(source, settings), host))
         await planning.joined()
-        reading = _Reading((run := planning.result()).plan)
+        reading, wait = _Reading(run := planning.result()), RoundWait()
         async with aclosing(_then_users("read", stages.read(run, for_user=True), run)) as batches:
             async for batch in batches:
+                wait.see(batch)
                 reading.records += _records_in(batch)
                 yield batch.changed(_reading=reading)
+                if batch.origin and batch.origin.failure:  # It has come to no `pack`, which would have raised it.
+                    raise batch.origin.failure
         reading.has_ended = True
 
 
@@ -157,7 +160,10 @@ async def _by_hand(
     async with _host() as host, closing_async(given := aiter(batches)):
         first = await anext(given, None)
         reading = first._reading if first else None
-        run = Run(reading.plan.with_settings(settings) if reading else make_plan([], settings), host)
+        if reading:
+            run = Run(reading.run.plan.with_settings(settings), host, reader=reading.run.reader)
+        else:
+            run = Run(make_plan([], settings), host)
         async with aclosing(_then_users(name, stage(all_batches(), run), run)) as results:
             async for result in results:
                 # The batch with which a stage opens has come from nowhere.

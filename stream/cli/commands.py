@@ -136,7 +136,7 @@ def pack(**flags: Any) -> None:
 @click.argument("inputs", nargs=-1, metavar="[INPUT]...")
 @_settings_flags({*SourceOptions.__annotations__, "tokenizer", "pack_size", "template_date", "workers"} - {"overlong"})
 @_flag(
-    Topic.MAIN, "--sample", type=click.IntRange(0), default=0, help="Records to read from each source. By default all."
+    Topic.MAIN, "--sample", type=click.IntRange(0), default=0, help="Records to draw from each source. By default all."
 )
 @_flag(Topic.OUTPUT, "--stats", "report", metavar="FILE", help="Write the report as JSON.")
 def lengths(**flags: Any) -> None:

@@ -83,7 +83,7 @@ def _show(title: str, figures: dict[str, Any], chosen: int | None) -> None:
         f"; {count:,} dropped as {printable(reason)}" for reason, count in figures["records_dropped"].items()
     )
     amounts = f"{records:,} records, {tokens:,} tokens" + f", {trained:,} of them trained" * (trained < tokens)
-    click.echo(f"{'The first ' * figures['is_sample']}{amounts}{drops}")
+    click.echo(f"{'A sample of ' * figures['is_sample']}{amounts}{drops}")
     if not tokens:
         return
     ranks = ", ".join(f"p{rank} {length:,}" for rank, length in figures["percentiles"].items())

@@ -96,7 +96,7 @@ def _unequal_readings(manifests: list[Manifest]) -> list[str]:
         advice = "; if it is still there, run each shard again with --append"
     else:
         first: dict[tuple[str, int], tuple[int, int]] = {}
-        for each in (each for manifest in manifests for each in manifest.inputs if each.done):
+        for each in (each for manifest in manifests for each in manifest.inputs if each.done and not each.sample):
             if first.setdefault((each.name, each.append), (each.line, each.crc)) != (each.line, each.crc):
                 names[each.name] = None
         advice = ""

@@ -34,6 +34,8 @@ class InputPosition(msgspec.Struct, frozen=True):
     cursor: str | None = None
     # The name of the recipe's source that it belongs to. Each epoch has a position of its own.
     source: str | None = None
+    # The range of keys that a sample last took from it. Then `line`, `crc` and `done` speak of those records alone.
+    sample: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,8 +41,8 @@ class SourceStats(msgspec.Struct):
     bytes_read: int = 0
     bytes_total: int | None = None
 
-    def end_epochs(self, count: int) -> None:
-        self.epochs_ended, self.bytes_total = count, self.bytes_read // count
+    def end_epochs(self, count: float) -> None:
+        self.epochs_ended, self.bytes_total = int(count), int(self.bytes_read / count)
 
 
 class Stats(msgspec.Struct):
@@ -83,7 +83,7 @@ class Stats(msgspec.Struct):
     # What ended the run before its input did: "max_tokens", or "epochs" when the source `used_up` had no more.
     ended_by: str | None = None
     used_up: str | None = None
-    # How far a finished run fell short of `max_tokens` for want of data.
+    # How far a folder of format version 2 fell short of `max_tokens`. A run that does so now fails.
     tokens_short: int = 0
 
     @property

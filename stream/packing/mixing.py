@@ -4,32 +4,35 @@ With weights, the next record comes from a source that is not ahead of its share
 first. This is worst-case fair queueing (Bennett and Zhang, 1996), and it keeps every source within one longest record
 of its share. Always taking the source that is furthest behind does not, from three sources on.
 
+A record may be large beside a shard's whole share of its source. If every shard took it as soon as it could, they would
+all be ahead at once. So shard 3 of 8 waits until the source is about 3/8 of the record behind, and their errors cancel.
+
 Without weights, the next record comes from the source that has read the least of itself.
 
 The order follows from the counts in `Stats` alone, so a resumed run goes on as the first one would have.
 """
 
+import copy
 import heapq
+import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any
+
+from msgspec.structs import replace
 
 from stream.model.batches import Batch, Origin, Reject, source_number
-from stream.model.records import Sequence
-from stream.model.stats import SourceStats, Stats
+from stream.model.records import ID_BYTES, Sequence
+from stream.model.stats import Stats
+from stream.packing.budget import Budget, Share
 from stream.settings import Settings
 
-
-class Share(NamedTuple):
-    """A source's counts, its part of the tokens if it is weighted, and how often it may be read."""
-
-    name: str
-    stats: SourceStats
-    weight: float | None
-    epochs: int
+_SHARE_TOLERANCE = 1.01
+# Nothing is learned from one token, and some formats cannot hold it.
+_SHORTEST = 2
 
 
 @dataclass
@@ -71,111 +74,143 @@ class _Waiting:
         batch = self.batch if self.taken == len(self.lines) else self.batch.before(self.lines[self.taken])
         return batch.since(self.lines[start]) if start else batch
 
-    def cut(self, tokens: int) -> bool:
-        """Keep only as many pieces of the next record as have `tokens` in all. False if not even the first fits."""
+    @property
+    def is_text(self) -> bool:
+        """The next record is trained throughout, so that it can end at any token."""
+        sequences = self.batch.records[self.bounds[self.taken] : self.bounds[self.taken + 1]]
+        return all(each.mask is None and not each.tied for each in sequences)
+
+    def cut(self, tokens: int, *, exactly: bool = False) -> bool:
+        """Keep only as many pieces of the next record as have `tokens` in all. False if not even the first fits.
+
+        To meet that number `exactly`, the start of one more piece is kept.
+        """
         batch, line = self.batch, self.lines[self.taken]
         start, stop = self.bounds[self.taken : self.taken + 2]
-        totals = [total for total in accumulate(map(len, batch.records[start:stop])) if total <= tokens]
-        while totals and start + len(totals) < stop and batch.records[start + len(totals)].tied:
-            totals.pop()
-        if not totals:
+        pieces = batch.records[start:stop]
+        count = sum(total <= tokens for total in accumulate(map(len, pieces)))
+        while 0 < count < len(pieces) and pieces[count].tied:
+            count -= 1
+        kept = pieces[:count]
+        if exactly and (rest := tokens - sum(map(len, kept))) >= _SHORTEST:
+            kept.append(replace(pieces[count], ids=pieces[count].ids[: rest * ID_BYTES]))
+        if not kept:
             return False
-        end = start + len(totals)
-        notes = [(line, "records_truncated", 1), (line, "tokens_dropped", self.tokens[self.taken] - totals[-1])]
-        records, lines = batch.records[:end] + batch.records[stop:], batch.lines[:end] + batch.lines[stop:]
+        end, total = start + len(kept), sum(map(len, kept))
+        notes = [(line, "records_truncated", 1), (line, "tokens_dropped", self.tokens[self.taken] - total)]
+        records, lines = batch.records[:start] + kept + batch.records[stop:], batch.lines[:end] + batch.lines[stop:]
         self.batch = batch.holding(records, lines=lines, notes=batch.notes + notes)
-        self.bounds[self.taken + 1], self.tokens[self.taken] = end, totals[-1]
+        self.bounds[self.taken + 1 :] = [bound - (stop - end) for bound in self.bounds[self.taken + 1 :]]
+        self.tokens[self.taken] = total
         return True
 
 
 class Mixer:
-    """Without `shares` there is one source, of which it only watches the `budget` and the split.
+    """Plain inputs are one share without a name, of which it only watches the budget and the split.
 
     `used` is told of each batch that has been taken whole. The run is over once `stats.ended_by` is set.
     """
 
-    def __init__(self, stats: Stats, budget: int | None, shares: list[Share], used: Callable[[Origin], None]) -> None:
+    def __init__(self, settings: Settings, stats: Stats, shares: list[Share], used: Callable[[Origin], None]) -> None:
         self._stats = stats
-        self._budget = budget
-        self._shares = shares or [Share("", SourceStats(), None, 1)]
+        self._shares = shares
         self._used = used
-        self._queues = [deque[_Waiting]() for _ in self._shares]
-        self._tokens = [share.stats.tokens_out - share.stats.tokens_held_out for share in self._shares]
+        self._queues = [deque[_Waiting]() for _ in shares]
         self._total = stats.tokens_in - stats.tokens_dropped - stats.tokens_held_out
+        self._tokens = [
+            each.stats.tokens_out - each.stats.tokens_held_out if each.name else self._total for each in shares
+        ]
+        self._budget = Budget(settings, shares, self._tokens)
+        shard, shards = settings.share
+        self._lag = (shard + 0.5) / shards if shards > 1 else 0.0
         # Heaps of sources: by when their next record is allowed, and of those that are allowed, by when it is due.
-        self._ahead = sorted((self._start_of(source), source) for source in range(len(self._shares)))
+        # The first also says whether that record has been seen, and its lag added.
+        self._ahead = sorted((self._start_of(source), source, False) for source in range(len(shares)))
         self._allowed: list[tuple[float, int]] = []
         self._mixed = Mixed()
         self._touched: dict[_Waiting, None] = {}
 
-    @classmethod
-    def if_needed(
-        cls, settings: Settings, stats: Stats, shares: list[Share], used: Callable[[Origin], None]
-    ) -> "Mixer | None":
-        """One source with no budget and no split is taken batch by batch, which is faster than record by record."""
-        shard, shards = settings.share
-        budget = (int(settings.max_tokens) + shards - 1 - shard) // shards if settings.max_tokens else None
-        return cls(stats, budget, shares, used) if shares or settings.max_tokens or settings.validation else None
+    def state(self) -> dict[str, Any]:
+        return {"samples": {each.name: copy.copy(each.sample) for each in self._shares if each.sample}}
 
     def finish(self) -> None:
-        stats = self._stats
-        if self._budget and stats.ended_by != "max_tokens":
-            stats.tokens_short = self._budget - stats.tokens_out + stats.tokens_held_out
+        if not self._stats.ended_by and (failure := self._budget.at_end()):
+            raise failure
 
     def feed(self, batch: Batch[Sequence]) -> Mixed:
         if batch.origin is not None or batch.progress is not None or batch.lines or batch.rejects:
             self._queues[source_number(batch)].append(_Waiting(batch))
-        while not self._stats.ended_by and (source := self._choose()) is not None:
+        while not (self._stats.ended_by or self._mixed.failure) and (source := self._choose()) is not None:
             self._take(source)
         self._report()
         mixed, self._mixed = self._mixed, Mixed()
         return mixed
 
     def _start_of(self, source: int) -> float:
-        _, stats, weight, epochs = self._shares[source]
+        _, stats, weight, epochs, _ = self._shares[source]
         return self._tokens[source] / weight if weight else stats.bytes_read / (epochs * (stats.bytes_total or 1))
 
     def _choose(self) -> int | None:
         """None if that takes a record which has not come yet, or if the mix has ended."""
         ahead, allowed = self._ahead, self._allowed
         while ahead and (not allowed or (self._shares[0].weight and ahead[0][0] <= self._total)):
-            start, source = ahead[0]
+            _, source, is_seen = ahead[0]
             if (waiting := self._head(source)) is None:
                 return None
             heapq.heappop(ahead)
-            weight = self._shares[source].weight
+            start, weight = self._start_of(source), self._shares[source].weight
             if waiting.taken < len(waiting.lines):
-                heapq.heappush(allowed, (start + waiting.tokens[waiting.taken] / (weight or 1), source))
-            elif weight:
-                self._stats.ended_by, self._stats.used_up = "epochs", self._shares[source].name
+                span = self._wanted_of(source, waiting) / (weight or 1)
+                if weight and self._lag and not is_seen:
+                    heapq.heappush(ahead, (start + self._lag * span, source, True))
+                else:
+                    heapq.heappush(allowed, (start + span, source))
+            elif weight and not self._budget.is_met_by(source):
+                self._mixed.failure = self._budget.after_last_epoch(source)
+                if not self._mixed.failure:
+                    self._stats.ended_by, self._stats.used_up = "epochs", self._shares[source].name
                 return None
         return heapq.heappop(allowed)[1] if allowed else None
 
     def _head(self, source: int) -> _Waiting | None:
         """The batch with the source's next record, or the empty one that ends it."""
-        queue, stats = self._queues[source], self._shares[source].stats
+        queue, share = self._queues[source], self._shares[source]
         while queue and queue[0].taken == len(queue[0].lines):
             origin = queue[0].batch.origin
-            if origin and origin.failure:
-                self._mixed.failure = origin.failure
+            if origin and (
+                failure := origin.failure or (self._budget.after_round(source) if origin.ends_round else None)
+            ):
+                self._mixed.failure = failure
                 return None
             if origin and origin.is_end:
-                stats.end_epochs(self._shares[source].epochs)
-                self._mixed.ended.append(source)
+                share.stats.end_epochs(share.epochs)
+                self._mixed.ended += [source] * bool(share.name)
                 return queue[0]
             if not queue[0].lines:  # It has only a position.
                 self._touched[queue[0]] = None
             queue.popleft()
             if origin:
                 self._used(origin)
-        return queue[0] if queue else None
+        if queue and (origin := queue[0].batch.origin) and origin.epoch > share.stats.epochs_ended:
+            self._mixed.failure = self._budget.after_epochs(source, origin.epoch)
+        return queue[0] if queue and not self._mixed.failure else None
+
+    def _wanted_of(self, source: int, waiting: _Waiting) -> int:
+        """The tokens of the next record. A text that would take its source well past its share of a budget is cut."""
+        tokens, taken, quota = waiting.tokens[waiting.taken], self._tokens[source], self._budget.quotas[source]
+        if taken + tokens <= quota * _SHARE_TOLERANCE or taken >= quota or not waiting.is_text:
+            return tokens
+        return min(tokens, max(math.ceil(quota) - taken, _SHORTEST))
 
     def _take(self, source: int) -> None:
-        waiting, mixed, stats = self._queues[source][0], self._mixed, self._shares[source].stats
-        if self._budget is not None and self._total + waiting.tokens[waiting.taken] > self._budget:
+        waiting, mixed, budget = self._queues[source][0], self._mixed, self._budget.tokens
+        _, stats, _, _, sample = self._shares[source]
+        whole, wanted = waiting.tokens[waiting.taken], self._wanted_of(source, waiting)
+        allowed = wanted if budget is None else min(wanted, budget - self._total)
+        if allowed < wanted:
             self._stats.ended_by = "max_tokens"
-            if not waiting.cut(self._budget - self._total):
-                return
+        if allowed < whole and not waiting.cut(allowed, exactly=wanted < whole):
+            return
         place, batch = waiting.taken, waiting.batch
         line, tokens = waiting.lines[place], waiting.tokens[place]
         if sequences := batch.records[waiting.bounds[place] : waiting.bounds[place + 1]]:
@@ -191,8 +226,10 @@ class Mixer:
         if batch.origin and batch.origin.epoch > stats.epochs_ended:
             stats.end_epochs(batch.origin.epoch)
         stats.bytes_read += waiting.sizes[place]
-        heapq.heappush(self._ahead, (self._start_of(source), source))
-        if self._total == self._budget:
+        if sample:
+            sample.count(tokens, waiting.sizes[place])
+        heapq.heappush(self._ahead, (self._start_of(source), source, False))
+        if self._total == budget:
             self._stats.ended_by = "max_tokens"
 
     def _report(self) -> None:

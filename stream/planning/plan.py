@@ -1,6 +1,7 @@
 """The plan of a run: its settings with nothing left open, and its sources. Plain inputs are a recipe of one source."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any
 
 from stream.errors import ResumeError, SettingsError, io_errors
 from stream.planning.inheritance import Inheritance
+from stream.planning.samples import with_samples
 from stream.planning.source import Earlier, SourcePlan, plan_source
 from stream.reading.schedule import Schedule
-from stream.reading.shards import combined
+from stream.reading.shards import BY_RECORD, combined
 from stream.recipes import PlainInput, Recipe, RecipeSource
 from stream.settings import PathLike, Settings, flag
 from stream.storage.inputs import Input
@@ -86,7 +88,8 @@ def make_plan(
         plan_source(each, with_implied(each.settings(settings), implied.get(each.name, {})), earlier, protected_paths)
         for each in (recipe.mix if recipe else [PlainInput(source)])
     ]
-    schedule = _joined([each.schedule for each in sources], saved) if recipe else sources[0].schedule
+    sources = with_samples(sources, settings, saved)
+    schedule = _joined(sources, saved) if recipe else sources[0].schedule
     inheritance = Inheritance.of([(each.schedule.listed, each.settings) for each in sources], saved)
     settings = inheritance.applied_to(settings)
     sources = [replace(each, settings=inheritance.applied_to(each.settings)) for each in sources]
@@ -137,9 +140,18 @@ def _pinned(source: RecipeSource, settings: Settings) -> dict[str, Any]:
     return {"name": source.name, "weight": source.weight, "epochs": source.epochs} | own
 
 
-def _joined(schedules: Sequence[Schedule], saved: Ledger | None) -> Schedule:
+def _has_no_more_files(source: SourcePlan) -> bool:
+    """Where whole files are dealt out, the digest of the division shows that."""
+    schedule, epochs = source.schedule, math.ceil(source.source.epochs)
+    return schedule.division.division != BY_RECORD or len(schedule.starts) == len(schedule.listed) * epochs
+
+
+def _joined(sources: Sequence[SourcePlan], saved: Ledger | None) -> Schedule:
+    schedules = [each.schedule for each in sources]
     division = combined([each.division for each in schedules])
-    if saved and saved.plan.listing != division.listing:
+    # Each source has found the files that it had, maybe under other spellings. None may have been added.
+    is_alike = saved and saved.plan.division == division.division and all(map(_has_no_more_files, sources))
+    if saved and saved.plan.listing != division.listing and not is_alike:
         raise ResumeError("the input changed: its files differ")
     listed = [each for schedule in schedules for each in schedule.listed]
     if len(pipes := [each.name for each in listed if each.is_stream and each.items is None]) > len(set(pipes)):

@@ -1,6 +1,8 @@
 """The plan of one source: which inputs it has, where this run starts in each, and what its records are."""
 
 import dataclasses
+import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,7 @@ from msgspec.structs import replace
 from stream.dataset.packed_inputs import list_with_packed
 from stream.errors import DataError, ResumeError, SettingsError
 from stream.formats import FORMATS
+from stream.model.samples import Sample
 from stream.model.stats import SourceStats, Stats
 from stream.parsing.parser import Opening
 from stream.parsing.shapes import FINE_TUNING
@@ -17,7 +20,7 @@ from stream.planning.appends import new_inputs, recalled
 from stream.planning.first_record import frame_source, peek
 from stream.reading.schedule import Past, Schedule, following, resumed, start_of
 from stream.reading.shards import BY_RECORD, Division, listing_of, share_of
-from stream.reading.sizes import record_bytes
+from stream.reading.sizes import is_measurable, record_bytes
 from stream.recipes import RecipeSource
 from stream.settings import PathLike, Settings, Shape
 from stream.storage.data_frames import Rows
@@ -54,8 +57,10 @@ class SourcePlan:
     shape: Shape | None
     # What its first record decides, for a shard or a mix that must know before reading it.
     opening: Opening | None
-    # In a recipe, an estimate for one epoch of this shard, if it can be made.
+    # In a recipe or for a sample, an estimate for one epoch of this shard, if it can be made.
     record_bytes: int | None
+    # Where its sample stands, if it is sampled.
+    sample: Sample | None = None
 
     @property
     def has_masks(self) -> bool:
@@ -76,9 +81,16 @@ def plan_source(
     )
     shape: Any = settings.given_shape or (counts and counts.shape)
     # Shards that interleave records all see the first one anyway.
-    is_settled = not source.name and (schedule.division.division == BY_RECORD or (counts and counts.records_packed))
-    size = _size(source, listed, settings, counts) if source.name else None
+    sees_first = schedule.division.division == BY_RECORD and not (settings.share[1] > 1 and _is_fair(listed, settings))
+    is_settled = not source.name and (sees_first or (counts and counts.records_packed))
+    size = (
+        _size(source, listed, settings, counts) if source.name or (_is_fair(listed, settings) and not saved) else None
+    )
     return SourcePlan(source, settings, schedule, shape, None if is_settled else peek(listed, settings), size)
+
+
+def can_sample(listed: list[Input], settings: Settings) -> bool:
+    return settings.take != "start" and not settings.follow and all(map(is_measurable, listed))
 
 
 def _listed(source: RecipeSource, settings: Settings, earlier: Earlier) -> list[Input]:
@@ -103,20 +115,27 @@ def _listed(source: RecipeSource, settings: Settings, earlier: Earlier) -> list[
 def _require_mixable(source: RecipeSource, listed: list[Input]) -> None:
     if any(each.name == QUEUE for each in listed):
         raise SettingsError("a recipe cannot mix a queue")
-    if source.epochs > 1 and any(each.is_stream and not isinstance(each.items, list | tuple | Rows) for each in listed):
+    if source.epochs != 1 and any(
+        each.is_stream and not isinstance(each.items, list | tuple | Rows) for each in listed
+    ):
         raise SettingsError(f"it can be read only once, so it cannot have {source.epochs} epochs")
 
 
+def _is_fair(listed: list[Input], settings: Settings) -> bool:
+    """A budget is to be a sample of these inputs."""
+    return bool(settings.max_tokens) and can_sample(listed, settings)
+
+
 def _share(source: RecipeSource, listed: list[Input], settings: Settings) -> tuple[list[Input], Division]:
-    # The first shard to use up its part of a weighted source ends, so the parts must be about equal.
-    return share_of(listed, *settings.share, even=source.weight is not None)
+    # Shards have equal parts of a budget, and the first to use up a weighted source ends. So theirs must be even.
+    return share_of(listed, *settings.share, even=source.weight is not None or _is_fair(listed, settings))
 
 
 def _fresh(source: RecipeSource, listed: list[Input], settings: Settings) -> Schedule:
     if settings.follow:
         return following(listed, settings, [], Division(listing_of(listed), BY_RECORD))
     share, division = _share(source, listed, settings)
-    inputs = share * source.epochs
+    inputs = share * math.ceil(source.epochs)
     starts = [replace(start_of(each), source=source.name or None) for each in inputs]
     return Schedule(listed, starts, dict(enumerate(inputs)), division)
 
@@ -128,14 +147,28 @@ def _going_on(
         return _following_on(listed, settings, saved)
     own = [was for was in saved.inputs if (was.source or "") == source.name]
     # A recipe's ledger has the division of all its sources in one.
-    division = _share(source, listed, settings)[1] if source.name else saved.plan
+    share, division = _share(source, listed, settings) if source.name else ([], saved.plan)
+    if source.name:
+        own = _respelled(own, share * math.ceil(source.epochs))
     past = Past(own, division, saved.appends, is_complete(saved), saved.failed_in)
     if not (saved.appends or settings.append):
-        return dataclasses.replace(resumed(listed * source.epochs, listed, settings, past), listed=listed)
+        schedule = resumed(listed * math.ceil(source.epochs), listed, settings, past)
+        return dataclasses.replace(schedule, listed=listed)
     schedule = resumed(listed, new_inputs(listed, settings, saved, siblings, frame_source(settings)), settings, past)
     if any(other.appends > saved.appends and other.plan != schedule.division for other in siblings):
         raise ResumeError("another shard is appending other inputs than these; give every shard the same")
     return schedule
+
+
+def _respelled(saved: list[InputPosition], share: list[Input]) -> list[InputPosition]:
+    """Under today's names. Those of a recipe's files depend on how its own path was spelled, and from which folder."""
+
+    def traits(file: Input | InputPosition, name: str) -> tuple[object, ...]:
+        return os.path.basename(name), file.size, file.stamp
+
+    if [traits(was, was.name) for was in saved] != [traits(each, each.label) for each in share]:
+        return saved
+    return [replace(was, name=each.label) for was, each in zip(saved, share, strict=True)]
 
 
 def _following_on(listed: list[Input], settings: Settings, saved: Ledger) -> Schedule:

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from operator import length_hint
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from stream.errors import DataError
 from stream.model.batches import Batch, Origin
 from stream.reading.raw_records import Raw
-from stream.reading.reader import Reader
 from stream.reading.tracking import Batches
 from stream.storage.local import CHUNK_BYTES
 from stream.threads import TICK
@@ -19,6 +18,8 @@ from stream.threads import TICK
 _AHEAD_BYTES = 8 * CHUNK_BYTES
 _LEAST_BYTES = 32 << 10
 _BATCH_BYTES = 1024
+# The share of a source that no mix holds back.
+UNBOUNDED = 2**30
 
 
 def batch_bytes_for(share: float) -> int:
@@ -46,18 +47,36 @@ class Demand:
 
     def sent(self, origin: Origin) -> None:
         with self._changed:
-            self._room[origin.source] -= _BATCH_BYTES + sum(origin.sizes)
+            self._room[origin.source] -= _cost(origin)
 
     def used(self, origin: Origin) -> None:
         with self._changed:
-            self._room[origin.source] += _BATCH_BYTES + sum(origin.sizes)
+            self._room[origin.source] += _cost(origin)
             self._changed.notify()
+
+
+def _cost(origin: Origin) -> int:
+    """The end of a round takes all room there is, so nothing more is read until the next round has been decided."""
+    return 2**80 if origin.ends_round else _BATCH_BYTES + sum(origin.sizes)
+
+
+class Meter(Protocol):
+    """Counts the bytes of the inputs, as they are stored."""
+
+    @property
+    def bytes_read(self) -> int: ...
+
+    @property
+    def bytes_skipped(self) -> int: ...
+
+    @property
+    def bytes_total(self) -> int | None: ...
 
 
 class Lane(NamedTuple):
     """One source. Its inputs come once for each epoch, and are numbered from `first_index` in the whole run."""
 
-    reader: Reader
+    reader: Meter
     batches: Batches
     first_index: int
     inputs_in_epoch: int
@@ -100,6 +119,8 @@ class MixReader:
         self.bytes_skipped += reader.bytes_skipped - skipped
         if batch is None:
             return Batch("", origin=Origin(source, is_end=True))
+        if batch.origin:
+            return batch.changed(origin=replace(batch.origin, source=source))
         if (progress := batch.progress) is None:
             return Batch("")
         origin = Origin(source, progress.index // inputs_in_epoch, batch.lines, list(map(length_hint, batch.records)))

@@ -139,8 +139,10 @@ def _by_name(inputs: list[Input], settings: Settings) -> dict[str, deque[Input]]
 
 
 def _require_same_size(was: InputPosition, each: Input, repaired: str | None) -> None:
-    # Shards that interleave a file's records would lose and double some if one saw it repaired.
-    if each.size != was.size and (each.label != repaired or was.stride > 1):
+    # Shards that interleave a file's records would lose and double some if one saw it repaired. So would a sample
+    # that has been through the file before.
+    is_resampled = was.sample is not None and (was.sample[0] > 0 or was.done)
+    if each.size != was.size and (each.label != repaired or was.stride > 1 or is_resampled):
         raise ResumeError(f"the input changed: {each.label} had {was.size} bytes, and now has {each.size}")
 
 

@@ -85,7 +85,7 @@ class Tracker:
             raise self._overgrown()
         before = partial(_before, self.position, numbers, records if self._checksums else [])
         position = self.position = before(numbers[-1] + 1)
-        if position.stride > 1:
+        if position.stride > 1 and position.sample is None:  # A sample holds only this shard's records.
             mine = [place for place in range(len(numbers)) if (first + place) % position.stride in position.residues]
             numbers, records = [numbers[place] for place in mine], [records[place] for place in mine]
         weight, progress = sum(map(length_hint, records)), BatchPosition(self._index, position, before)

@@ -19,6 +19,7 @@ from stream.settings import Settings, Topic, option
 
 USUAL_SIZES = [2**power for power in range(9, 18)]
 CHOICES = ("split", "truncate", "drop")
+_FEW_TOKENS = 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,9 +78,10 @@ def sizes_for(settings: Settings) -> list[int]:
 
 
 def measure(source: Any, settings: Settings, host: Host, sample: int) -> dict[str, Lengths]:
-    """Those of each source of a recipe, or under the name "" of plain inputs. Each is read once, up to `sample`."""
-    unused: dict[str, Any] = dict.fromkeys(("rejects", "max_tokens", "validation"))
-    unused |= {"pack_size": 1 << 30, "follow": False, "append": False}
+    """Those of each source of a recipe, or under the name "" of plain inputs. Of each, a `sample` or all."""
+    unused: dict[str, Any] = dict.fromkeys(("rejects", "validation"))
+    # No budget is kept here. This one makes the plan a sample, and sizes its first round.
+    unused |= {"pack_size": 1 << 30, "follow": False, "append": False, "max_tokens": sample * _FEW_TOKENS or None}
     settings = _Measuring(**vars(settings) | unused, sizes=tuple(sizes_for(settings)))
     if not isinstance(source, Recipe):
         return {"": _measured(source, settings, host, sample)}
@@ -89,14 +91,22 @@ def measure(source: Any, settings: Settings, host: Host, sample: int) -> dict[st
 def _measured(source: Any, settings: Settings, host: Host, sample: int) -> Lengths:
     run, lengths = Run(make_plan(source, settings, host.protected_paths), host), Lengths()
     room, stats = room_for(settings), Stats()
+    drawn = run.reader.samples.get("")
 
     async def consume(chain: Chain) -> None:
         async with aclosing(chain.sequences()) as batches:
             async for batch in batches:
+                if batch.origin and batch.origin.failure:
+                    raise batch.origin.failure
+                if drawn and batch.origin and batch.origin.ends_round:
+                    drawn.next_round(sample / max(stats.records_read, 1), epochs=1)
+                    run.reader.demand.used(batch.origin)
                 lines, wanted = list(dict.fromkeys(batch.lines)), sample - stats.records_read
                 if sample and len(lines) > wanted:
                     batch, lines, lengths.is_sample = batch.before(lines[wanted]), lines[:wanted], True
                 stats.records_read += len(lines)
+                if drawn:  # What is counted out is records, so each stands as one token.
+                    drawn.squares = drawn.tokens = stats.records_read
                 stats.tokens_in += int(batch.columns.lengths.sum())
                 lengths.add(batch, room)
                 run.report(stats)

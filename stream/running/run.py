@@ -10,14 +10,17 @@ from stream.running.tokenizer import RunTokenizer
 
 
 class Run:
-    """Only a `resumable` run can take snapshots, which costs a checksum of the input."""
+    """Only a `resumable` run can take snapshots, which costs a checksum of the input.
 
-    def __init__(self, plan: Plan, host: Host, *, resumable: bool = False) -> None:
+    In a chain by hand, each stage has a run of its own, and all have the `reader` of the first.
+    """
+
+    def __init__(self, plan: Plan, host: Host, *, resumable: bool = False, reader: PlanReader | None = None) -> None:
         self.plan = plan
         self.settings = plan.settings
         self.host = host
         self.resumable = resumable
-        self.reader = PlanReader(plan, host.loop_token, checksums=resumable)
+        self.reader = reader or PlanReader(plan, host.loop_token, checksums=resumable)
         self.tokenizer = RunTokenizer(plan, host, is_recorded=resumable)
         sources = {each.source.name: each.settings for each in plan.sources}
         self.steps = Steps(plan.settings, sources, self.tokenizer.get)

@@ -16,7 +16,8 @@ from stream.model.positions import InputPosition
 from stream.model.records import ID_BYTES, Sequence
 from stream.model.stats import SourceStats, Stats
 from stream.packing.accounting import Account
-from stream.packing.mixing import Mixer, Share
+from stream.packing.budget import Share
+from stream.packing.mixing import Mixer
 from stream.packing.packer import Packer
 from stream.running.run import Run
 from stream.stored.state import Buffers, Ledger, RunState
@@ -48,7 +49,7 @@ class State:
         plan, settings, saved = run.plan, run.settings, run.plan.saved
         if is_finished := plan.schedule.is_finished:
             # The input is read again only to see that it is the same, and the list of rejects must stay as it is.
-            settings, saved, buffers = replace(settings, rejects=None, max_tokens=None, validation=None), None, None
+            settings, saved, buffers = replace(settings, rejects=None, validation=None), None, None
         self._run = run
         self._masked = None if is_finished else plan.masked
         self._wants_sources = sources or settings.sources or "pack" in (settings.after or {})
@@ -58,23 +59,27 @@ class State:
         # A batch has come, so the tokenizer has loaded and is the one that any saved state was made with.
         self.has_begun = False
 
-        shares = self._shares() if plan.recipe and not is_finished else []
-        self._mixer = Mixer.if_needed(settings, self.stats, shares, run.reader.demand.used)
-        self._account = Account(settings, self.stats, [share.name for share in shares])
+        # One source with no budget and no split is taken batch by batch, which is faster than record by record.
+        is_mixed = not is_finished and (plan.recipe or run.reader.samples or settings.max_tokens or settings.validation)
+        shares = self._shares() if is_mixed else []
+        self._mixer = Mixer(settings, self.stats, shares, run.reader.demand.used) if shares else None
+        self._account = Account(settings, self.stats, [share.name for share in shares if share.name])
         self._rejects = RejectsFile(settings.rejects, buffers.rejects_bytes if buffers else 0)
         self._positions = Positions(plan.schedule.starts)
         layout = saved.layout if saved else layout_for(settings)
         self._packer = Packer(settings, layout, buffers, self._account.count_bins, keeps_bins=run.resumable)
-        self._parts = (self._account, self._rejects, self._positions, self._packer)
+        self._parts = (self._account, self._mixer, self._rejects, self._positions, self._packer)
 
     def _shares(self) -> list[Share]:
-        plan, counts = self._run.plan, self.stats.by_source
+        plan = self._run.plan
+        counts = self.stats.by_source if plan.recipe else {}
         return [
             Share(
                 each.source.name,
                 counts.setdefault(each.source.name, SourceStats(bytes_total=each.record_bytes)),
                 each.source.weight and share,
                 each.source.epochs,
+                self._run.reader.samples.get(each.source.name),
             )
             for each, share in zip(plan.sources, plan.shares, strict=True)
         ]
@@ -126,11 +131,11 @@ class State:
         """The bins that are still open."""
         self._account.require_some_packed()
         self._account.require_some_trained()
+        if self._mixer:
+            self._mixer.finish()
         with self._lock:
             self._packer.flush()
             self._account.settle()
-            if self._mixer:
-                self._mixer.finish()
         return self._packer.gathered(sources=self._wants_sources)
 
     def close(self) -> None:
@@ -142,7 +147,7 @@ class State:
         with self._lock:
             if self._failure is not None:
                 raise self._failure
-            fields: dict[str, Any] = {name: value for part in self._parts for name, value in part.state().items()}
+            fields: dict[str, Any] = {name: value for part in self._parts if part for name, value in part.state().items()}
             indices = sorted(self._positions.moved)
         buffers = Buffers(**{name: fields.pop(name) for name in Buffers.__struct_fields__})
         return RunState(ledger=self._ledger(**fields), buffers=buffers), indices

@@ -15,8 +15,33 @@ from stream.settings import UserStage
 from stream.threads import TICK, Handoff, closing_async, pump_on_loop
 
 
+_MOST_IDLE_BATCHES = 200
+
+
+class RoundWait:
+    """After a round of a sample only empty batches come, until `pack` has had all before them. That may be never."""
+
+    def __init__(self) -> None:
+        self._idle: int | None = None
+
+    def see(self, batch: Batch[Any]) -> None:
+        if batch.origin and batch.origin.ends_round:
+            self._idle = 0
+        elif batch.progress:
+            self._idle = None
+        elif self._idle is not None:
+            self._idle += 1
+            if self._idle > _MOST_IDLE_BATCHES:
+                cause = "a sample goes on only once `pack` has had every batch so far, even the empty ones"
+                raise SettingsError(f"{cause}; let all through when an empty one comes, or pass --take start")
+
+    def restart(self) -> None:
+        """A batch has been let through."""
+        self._idle = self._idle and 0
+
+
 def checked(stage: UserStage, after: str) -> Callable[[Any], AsyncGenerator[Any, None]]:
-    """`stage`, but it fails if it loses, repeats or reorders anything. It may hold back as many items as it likes."""
+    """`stage`, but it fails if it loses, repeats or reorders anything. It may hold items back for a while."""
     advice = (
         "changed only through .filter() and .map()"
         if after != "pack"
@@ -26,12 +51,14 @@ def checked(stage: UserStage, after: str) -> Callable[[Any], AsyncGenerator[Any,
 
     async def run(items: AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
         owed: deque[tuple[Any, ...]] = deque()
-        has_ended = False
+        has_ended, wait = False, RoundWait()
 
         async def given() -> AsyncGenerator[Any, None]:
             nonlocal has_ended
             async for item in items:
                 owed.append(_identity(item))
+                if isinstance(item, Batch):
+                    wait.see(item)
                 yield item
             has_ended = True
 
@@ -44,6 +71,7 @@ def checked(stage: UserStage, after: str) -> Callable[[Any], AsyncGenerator[Any,
                 async for result in results:
                     if not owed or _identity(result) != owed.popleft():
                         raise SettingsError(broken)
+                    wait.restart()
                     yield result
         if owed or not has_ended:
             raise SettingsError(broken)

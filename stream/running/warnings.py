@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from stream.errors import printable, worded
+from stream.errors import worded
 from stream.model.batches import Batch
 from stream.model.stats import Stats
 from stream.planning.plan import Plan
@@ -40,6 +40,7 @@ class Warnings:
         self._settings = plan.settings
         self._unused = None if plan.saved else _UnusedOptions(plan.given, plan.recipe.mix if plan.recipe else ())
         if self._unused:
+            self._unused.is_sampled = any(each.sample for each in plan.sources)
             self._unused.see_inputs(each.name for each in plan.schedule.listed)
 
     def watch(self, batch: Batch[Any]) -> None:
@@ -49,10 +50,6 @@ class Warnings:
     def finish(self, stats: Stats) -> None:
         if self._unused:
             self._unused.finish()
-        if stats.tokens_short:
-            ran_out = f"source {stats.used_up!r} ran out; raise its epochs or lower its weight"
-            cause = ran_out if stats.used_up else "the input ended"
-            log.warning("%s", printable(worded(f"{stats.tokens_short:,} tokens short of --max-tokens, since {cause}")))
         is_split = self._settings.validation and self._settings.share[1] == 1
         if is_split and stats.records_packed and not stats.records_held_out:
             advice = "raise --validation, or if all records begin alike, pass --validation-by record"
@@ -66,6 +63,8 @@ class _UnusedOptions:
         self._settings = settings
         self._met: set[str] = set()
         self._has_warned = False
+        self.is_sampled = False
+        self._has_weights = any(each.weight for each in mix)
         self._may_change_kind = bool(settings.transform or settings.after or mix)
         self._place = place
         base = Settings.of(
@@ -105,10 +104,9 @@ class _UnusedOptions:
         """Options, each with why it would have no effect, or with something false."""
         settings = self._settings
         unpacked = settings.pack_size is None and "without --pack-size"
-        yield (
-            "seed",
-            not settings.shuffle and "without --shuffle" + "; see --validation-seed" * bool(settings.validation),
-        )
+        is_seeded = settings.shuffle or self.is_sampled
+        yield "seed", not is_seeded and "without --shuffle" + "; see --validation-seed" * bool(settings.validation)
+        yield "take", not (settings.max_tokens or self._has_weights) and "without --max-tokens"
         for name in ("validation_by", "validation_seed"):
             yield name, not settings.validation and "without --validation"
         yield "pad_id", not (settings.pad or settings.align > 1) and "without --pad or --align"

@@ -3,7 +3,7 @@
 Arrow gives each object within a cell every key that any row has. A chat template would print those nulls, so they go.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 _SLICE_ROWS = 1024
@@ -22,6 +22,10 @@ class Rows:
 
     def __init__(self, collections: Iterable[Any]) -> None:
         self._collections = collections
+
+    @property
+    def count(self) -> int | None:
+        return sum(map(len, self._collections)) if all(isinstance(each, Sized) for each in self._collections) else None
 
     def __iter__(self) -> Iterator[Any]:
         for each in self._collections:

@@ -1,5 +1,6 @@
 """What a stopped run leaves for the next, and the check that the next is the same run."""
 
+import os
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ import msgspec
 from stream.errors import DataError, options_named_by
 from stream.model.layout import RowLayout
 from stream.model.positions import InputPosition
+from stream.model.samples import Sample
 from stream.model.stats import Stats
 from stream.packing.packer import PackerState
 from stream.reading.shards import Division
@@ -53,6 +55,8 @@ class Ledger(msgspec.Struct, kw_only=True):
     appends: int = 0
     # For each source of a recipe, its name, weight and epochs, and the options in which it differs from the run.
     mix: list[dict[str, Any]] = []
+    # By the name of each source that is sampled, which is "" for plain inputs.
+    samples: dict[str, Sample] = {}
 
 
 class Buffers(PackerState, kw_only=True):
@@ -93,11 +97,22 @@ def changes_since(ledger: Ledger, settings: Settings, *, is_complete: bool = Fal
     # A folder that is fed for months may also skip one fault without skipping all later ones.
     if before.get("on_error") == "fail" or ledger.followed or ledger.appends or settings.append:
         before["on_error"] = now["on_error"]
-    if not ledger.stats.records_dropped or (settings.append and is_complete):
+    # That of a recipe is spelled as the recipe's own path is.
+    is_respelled = ledger.mix and len({os.path.basename(each["rejects"] or "") for each in (before, now)}) == 1
+    if not ledger.stats.records_dropped or (settings.append and is_complete) or is_respelled:
         before["rejects"] = now["rejects"]
+    if not (is_complete or before["shard"] or now["max_tokens"]) and _can_drop_budget(ledger):
+        before["max_tokens"] = None
+    if before.get("take") is None and now["take"] == "sample" and ledger.samples:
+        before["take"] = "sample"
     if not is_complete or before["shard"] or settings.append:
         before = with_remedies(before, now, _offered_to(ledger))
     return settings_changes(before | implied_among(ledger, now), now)
+
+
+def _can_drop_budget(ledger: Ledger) -> bool:
+    """With weights it would end in the middle of a round that was meant for the budget, which is no fair sample."""
+    return not (ledger.samples and any(each["weight"] for each in ledger.mix))
 
 
 def implied_among(ledger: Ledger, settings: dict[str, Any]) -> dict[str, Any]:

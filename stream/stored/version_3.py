@@ -58,6 +58,17 @@ class Stats(Counts):
     tokens_short: int = 0
 
 
+class Sample(Struct):
+    start: float
+    stop: float
+    file_bytes: int
+    bytes_total: int
+    bytes_taken: int
+    tokens: int
+    squares: float
+    epoch_tokens: float | None
+
+
 class Ledger(Struct, kw_only=True):
     format_version: int = 3
     settings: dict[str, Any]
@@ -72,6 +83,7 @@ class Ledger(Struct, kw_only=True):
     offered: list[str] = []
     appends: int = 0
     mix: list[dict[str, Any]] = []
+    samples: dict[str, Sample] = {}
 
 
 class Manifest(Ledger, kw_only=True):

@@ -105,10 +105,10 @@ def test_percentiles_and_the_row_of_the_given_pack_size():
     assert [line.split()[0] for line in text.splitlines() if "(0.0%)" in line] == ["512", "3,000"]
 
 
-@pytest.mark.parametrize(("sample", "tokens", "is_sample"), [(2, 3, True), (3, 6, False), (4, 6, False)])
-def test_a_sample_is_the_first_records(sample, tokens, is_sample):
-    report, text = measured(written(of_lengths(1, 2, 3)), "--sample", sample)
-    assert (report["tokens"], report["is_sample"], "The first" in text) == (tokens, is_sample, is_sample)
+@pytest.mark.parametrize(("sample", "tokens", "is_sample"), [(2, 10, True), (3, 15, False), (4, 15, False)])
+def test_a_sample_has_so_many_records(sample, tokens, is_sample):
+    report, text = measured(written(of_lengths(5, 5, 5)), "--sample", sample)
+    assert (report["tokens"], report["is_sample"], "A sample of" in text) == (tokens, is_sample, is_sample)
 
 
 def test_a_recipe_is_measured_by_source_and_nothing_else_is_written():

@@ -43,7 +43,7 @@ def test_every_source_is_always_within_one_record_of_its_share(seed, monkeypatch
     scales = [1, 100, *(rng.choice([1, 10, 100]) for _ in weights[2:])]
     lengths = [[rng.randint(scale, 3 * scale) for _ in range(1000 // scale)] for scale in scales]
     mix = [source(number, own, weight=weights[number], epochs=6) for number, own in enumerate(lengths)]
-    mixed, stats = order(Recipe(mix), max_tokens=5000)
+    mixed, stats = order(Recipe(mix), max_tokens=5000, take="start" if seed % 2 else None)
     tokens = Counter()
     for number, _, length in mixed:
         tokens[number] += length
@@ -53,17 +53,17 @@ def test_every_source_is_always_within_one_record_of_its_share(seed, monkeypatch
     assert 5000 - 300 < tokens.total() <= 5000
     for each, own in enumerate(lengths):
         places = [place for number, place, _ in mixed if number == each]
-        assert places == list(itertools.islice(itertools.cycle(range(len(own))), len(places)))
+        in_order = list(itertools.islice(itertools.cycle(range(len(own))), len(places)))
+        assert places == in_order if seed % 2 else sorted(Counter(places).values()) == sorted(Counter(in_order).values())
         assert stats.by_source[f"s{each}"].tokens_out == tokens[each]
 
 
-def test_the_run_ends_when_a_source_has_used_up_its_epochs(caplog):
-    mix = [source(0, [10] * 5, weight=1, epochs=3), source(1, [10] * 90, weight=3)]
-    mixed, stats = order(Recipe(mix, max_tokens="1K"))
+def test_the_run_ends_when_a_source_has_used_up_its_epochs():
+    mix = [source(0, [10] * 5, weight=1, epochs=3), source(1, [10] * 75, weight=3)]
+    mixed, stats = order(Recipe(mix))
     assert Counter(number for number, _, _ in mixed) == {0: 15, 1: 45}
-    assert (stats.ended_by, stats.used_up, stats.tokens_short) == ("epochs", "s0", 400)
-    assert [(each.share, round(each.epochs, 1)) for each in stats.by_source.values()] == [(0.25, 3), (0.75, 0.5)]
-    assert "400 tokens short of max_tokens, since source 's0' ran out" in caplog.text
+    assert (stats.ended_by, stats.used_up) == ("epochs", "s0")
+    assert [(each.share, round(each.epochs, 1)) for each in stats.by_source.values()] == [(0.25, 3), (0.75, 0.6)]
 
 
 def test_sources_without_weights_are_read_once_and_end_together():
@@ -78,17 +78,15 @@ def test_sources_without_weights_are_read_once_and_end_together():
 
 
 def test_a_long_record_is_cut_at_the_budget():
-    with stream.pack([{"input_ids": [1] * 5}, {"input_ids": [2] * 1000}] * 9, pack_size=16, max_tokens=100) as run:
+    records = [{"input_ids": [1] * 5}, {"input_ids": [2] * 1000}] * 9
+    with stream.pack(records, pack_size=16, max_tokens=100, take="start") as run:
         assert sum(map(len, sequences(run))) == 85
     stats = run.stats
     assert (stats.records_read, stats.records_truncated, stats.tokens_in, stats.tokens_dropped) == (2, 1, 1005, 920)
 
 
-def test_a_budget_ends_an_endless_input_and_a_short_one_gets_a_warning(caplog):
+def test_a_budget_ends_an_endless_input():
     assert len(list(stream.pack(itertools.repeat({"input_ids": [1] * 4}), pack_size=8, max_tokens=80))) == 10
-    assert not caplog.messages
-    list(stream.pack([{"input_ids": [1] * 4}], pack_size=8, max_tokens=80))
-    assert caplog.messages == ["76 tokens short of max_tokens, since the input ended"]
 
 
 @pytest.mark.parametrize("junk", [b"junk\n", b'{"input_ids": [1, 1, 1, 1, 1, 1, 1, 1, 1]}\n'])
@@ -96,9 +94,9 @@ def test_a_bad_record_counts_only_if_the_mix_gets_to_it(junk):
     mix = [source(0, [4] * 10, weight=1, overlong="error"), source(1, [4] * 50, weight=1)]
     with open("s0/0.jsonl", "ab") as file:
         file.write(junk)
-    assert len(order(Recipe(mix), pack_size=8, max_tokens=72)[0]) == 18
+    assert len(order(Recipe(mix), pack_size=8, max_tokens=72, take="start")[0]) == 18
     with pytest.raises(stream.DataError, match=r"s0/0\.jsonl: line 11"):
-        order(Recipe(mix), pack_size=8)
+        order(Recipe(mix), pack_size=8, take="start")
 
 
 @pytest.mark.parametrize("weight", [None, 1])
@@ -193,9 +191,11 @@ def contents(folder):
 @pytest.mark.parametrize(
     ("weighted", "options"),
     [
-        (True, {}),
+        (True, {"take": "sample"}),
+        (None, {"max_tokens": 300}),
+        (True, {"max_tokens": 200, "shard": "1/2"}),
         (None, {"format": "megatron", "overlong": "split"}),
-        (True, {"max_tokens": 205, "format": "parquet"}),
+        (True, {"max_tokens": 170, "format": "parquet"}),
         (None, {"shard": "1/2"}),
     ],
 )

@@ -44,13 +44,12 @@ def test_packed_inputs_of_another_tokenizer_are_refused(tmp_path, packed):
 
 
 @either_way
-def test_an_unused_option_and_a_short_budget_are_reported(caplog, packed):
+def test_an_unused_option_is_reported_and_a_short_budget_fails(caplog, packed):
     with caplog.at_level(logging.WARNING, "stream"):
-        packed(of_lengths(3), pack_size=4, seed=1, max_tokens=10)
-    assert caplog.messages == [
-        "seed has no effect without shuffle",
-        "7 tokens short of max_tokens, since the input ended",
-    ]
+        packed(of_lengths(3), pack_size=4, seed=1)
+    assert caplog.messages == ["seed has no effect without shuffle"]
+    with pytest.raises(stream.DataError, match="7 tokens short of max_tokens"):
+        packed(of_lengths(3), pack_size=4, max_tokens=10)
 
 
 def test_a_recipe_is_refused():
@@ -88,9 +87,23 @@ def test_records_that_are_lost_or_repeated_stop_the_chain(files, stage):
 
 
 def test_empty_batches_need_not_pass_and_a_budget_may_end_the_chain(files):
-    for options in (BYTES, BYTES | {"max_tokens": 4}):
+    for options in (BYTES, BYTES | {"max_tokens": 4, "take": "start"}):
         found = by_hand(files, yielding(lambda batch: bool(batch.records)), **options)
         assert rows(found) == rows(in_a_run(files, **options))
+
+
+def test_a_sample_that_never_hears_from_pack_fails(files, monkeypatch):
+    async def all_at_the_end(batches):
+        for batch in [batch async for batch in batches]:
+            yield batch
+
+    options = BYTES | {"max_tokens": 4}
+    assert rows(by_hand(files, **options)) == rows(in_a_run(files, **options))
+    monkeypatch.setattr("stream.running.user_stages._MOST_IDLE_BATCHES", 3)
+    with pytest.raises(stream.SettingsError, match="take='start'"):
+        by_hand(files, yielding(lambda batch: bool(batch.records)), **options)
+    with pytest.raises(stream.SettingsError, match="take='start'"):
+        list(stream.pack(files, after={"parse": all_at_the_end}, **options))
 
 
 def test_one_reading_may_follow_another(files):
