@@ -95,12 +95,13 @@ class Budget:
         _, _, _, epochs, sample = self._shares[source]
         if sample is None or not sample.tokens:
             return _Supply()
-        by_bytes = sample.tokens * sample.bytes_total / max(sample.bytes_taken, 1)
-        likely = (sample.epoch_tokens or by_bytes) * epochs
-        if sample.epoch_tokens is None or sample.doubt > _MOST_DOUBT:
-            return _Supply(likely)
-        # A few huge records that the sample has missed still show in the bytes.
-        return _Supply(likely, max(sample.epoch_tokens, by_bytes) * epochs * (1 + sample.doubt) * _MARGIN)
+        density = sample.tokens / max(sample.bytes_taken, 1)
+        likely = sample.epoch_tokens or density * sample.bytes_total
+        if not sample.epoch_tokens or sample.doubt > _MOST_DOUBT:
+            return _Supply(likely * epochs)
+        # Bytes that the sample does not account for may be a few huge records, with a token for each.
+        unseen = max(sample.bytes_total - likely / density, 0)
+        return _Supply(likely * epochs, (likely * (1 + sample.doubt) + unseen) * epochs * _MARGIN)
 
     def _shortfall(self, source: int, supply: _Supply) -> DataError | None:
         if not self._is_weighted:
@@ -111,11 +112,12 @@ class Budget:
             return None
         quota, shards = self.quotas[source], self._settings.share[1]
         cause = f"source {name!r} is {_short(supply, quota)} of its share of --max-tokens{self._place}"
-        figures = f"it has {_amount(supply)} in {epochs:g} epoch{'s' * (epochs != 1)}, of {math.ceil(quota):,}"
+        figures = f"it has {_amount(supply)} in {epochs:g} epoch{'s' * (epochs != 1)}, and needs {math.ceil(quota):,}"
         if not supply.likely:
             return DataError(f"{cause}: {figures}; give it more records" + ", or use fewer shards" * (shards > 1))
-        needed, possible = epochs * quota / supply.likely, int(supply.likely / (weight or 1)) * shards
-        advice = f"raise its epochs above {needed:.2f}, lower its weight, or lower --max-tokens below {possible:,}"
+        least = supply.likely**2 / supply.most
+        needed, possible = math.ceil(100 * epochs * quota / least) / 100, int(least / (weight or 1)) * shards
+        advice = f"raise its epochs to {needed:.2f}, lower its weight, or lower --max-tokens to {possible:,}"
         return DataError(f"{cause}: {figures}; {advice}")
 
     def _short_of_all(self, supply: _Supply) -> DataError | None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from stream.dataset.packed_inputs import list_with_packed
 from stream.errors import DataError, ResumeError, SettingsError
 from stream.formats import FORMATS
+from stream.model.positions import InputPosition
 from stream.model.samples import Sample
 from stream.model.stats import SourceStats, Stats
 from stream.parsing.parser import Opening

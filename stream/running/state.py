@@ -147,7 +147,9 @@ class State:
         with self._lock:
             if self._failure is not None:
                 raise self._failure
-            fields: dict[str, Any] = {name: value for part in self._parts if part for name, value in part.state().items()}
+            fields: dict[str, Any] = {
+                name: value for part in self._parts if part for name, value in part.state().items()
+            }
             indices = sorted(self._positions.moved)
         buffers = Buffers(**{name: fields.pop(name) for name in Buffers.__struct_fields__})
         return RunState(ledger=self._ledger(**fields), buffers=buffers), indices

@@ -14,7 +14,6 @@ from stream.running.pump import AHEAD_BYTES, Stream, weight
 from stream.settings import UserStage
 from stream.threads import TICK, Handoff, closing_async, pump_on_loop
 
-
 _MOST_IDLE_BATCHES = 200
 
 

@@ -54,7 +54,9 @@ def test_every_source_is_always_within_one_record_of_its_share(seed, monkeypatch
     for each, own in enumerate(lengths):
         places = [place for number, place, _ in mixed if number == each]
         in_order = list(itertools.islice(itertools.cycle(range(len(own))), len(places)))
-        assert places == in_order if seed % 2 else sorted(Counter(places).values()) == sorted(Counter(in_order).values())
+        assert (
+            places == in_order if seed % 2 else sorted(Counter(places).values()) == sorted(Counter(in_order).values())
+        )
         assert stats.by_source[f"s{each}"].tokens_out == tokens[each]
 
 
@@ -193,7 +195,7 @@ def contents(folder):
     [
         (True, {"take": "sample"}),
         (None, {"max_tokens": 300}),
-        (True, {"max_tokens": 200, "shard": "1/2"}),
+        (True, {"max_tokens": 160, "shard": "1/2"}),
         (None, {"format": "megatron", "overlong": "split"}),
         (True, {"max_tokens": 170, "format": "parquet"}),
         (None, {"shard": "1/2"}),
