@@ -44,9 +44,9 @@ def test_quiet_and_sources():
 
 
 def test_quiet_hides_no_warning():
-    done = run(*PACK, "two.jsonl", "--quiet", "--max-tokens=99")
+    done = run(*PACK, "two.jsonl", "--quiet", "--seed=1")
     [line] = done.stderr.decode().splitlines()
-    assert done.returncode == 0 and line.endswith("91 tokens short of --max-tokens, since the input ended")
+    assert done.returncode == 0 and line.endswith("--seed has no effect without --shuffle")
 
 
 def test_the_summary_counts_what_befell_records_and_points_to_more_fill():

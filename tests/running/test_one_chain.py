@@ -96,6 +96,7 @@ AFFECT_ROWS = {
     "format": ("nemo", TEXTS, {}),
     "shard": ("1/3", TEXTS, {}),
     "max_tokens": (100, TEXTS, {}),
+    "take": ("start", TEXTS, {"max_tokens": 100}),
     "prepare": (lambda record: {"text": record["text"][::-1]}, TEXTS, {}),
 }
 # A Bin always has its sources and labels. `follow` and `max_wait` decide only when the input, or a bin, is taken to
