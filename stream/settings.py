@@ -192,7 +192,9 @@ class Settings:
         pinned=False,
     )
     txt_record: TxtRecord | None = option(
-        Topic.RECORDS, None, "What one record of a .txt is; by default the whole file. It also makes stdin plain text."
+        Topic.RECORDS,
+        None,
+        "What one record of a .txt is; by default the file, where that is clear. It makes stdin plain text.",
     )
     shape: Shape | None = option(
         Topic.RECORDS, None, "The kind of record. By default a field flag or the first record decides."

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import msgspec
 
+ColumnCrcs = tuple[tuple[str, int], ...]
+
 
 class InputPosition(msgspec.Struct, frozen=True):
     """How far one input has been consumed, and what it must still look like when a run resumes."""
@@ -16,6 +18,8 @@ class InputPosition(msgspec.Struct, frozen=True):
     # The last line consumed, and the checksum of the records up to it.
     line: int = 0
     crc: int = 0
+    # The same for each column of a table that `crc` leaves out.
+    column_crcs: ColumnCrcs = ()
     # All of its `size` has been consumed. A followed file may yet grow.
     done: bool = False
     # This shard takes the records whose number, modulo `stride`, is one of `residues`.
@@ -24,6 +28,7 @@ class InputPosition(msgspec.Struct, frozen=True):
     # These tell an input that is met again under another name. Only a followed file has an inode and a birth.
     inode: int | None = None
     first_crc: int | None = None
+    head_crc: int | None = None
     birth: int | None = None
     # A followed file has been seen to hold more than has been consumed, so to delete it would lose records.
     behind: bool = False

@@ -16,6 +16,8 @@ from stream.settings import Settings
 
 # These say nothing about the record, so skipping bad records must not hide them.
 _OWN_FAULTS = (OSError, MemoryError, ImportError, NameError, SystemExit)
+# Bounds the memory, where a function drops more records than this before it keeps one.
+_MOST_PREVIEWS = 100_000
 
 
 def prepared(batch: Batch[Raw], settings: Settings) -> Batch[Raw]:
@@ -28,8 +30,8 @@ def prepared(batch: Batch[Raw], settings: Settings) -> Batch[Raw]:
         except _WrongResult as error:
             raise SettingsError(str(error), f"{batch.file}: {batch.unit} {line}: ") from None
         except (Exception, SystemExit) as error:
-            if isinstance(settings.prepare, FileFunction):
-                raise DataError(settings.prepare.failure(error), batch.file, line, batch.unit) from error
+            if isinstance(function := _function_of(settings), FileFunction):
+                raise DataError(function.failure(error), batch.file, line, batch.unit) from error
             error.add_note(f"while preparing {batch.file} {batch.unit} {line}")
             raise
     return batch.holding(results)
@@ -40,21 +42,67 @@ def first_opening(raws: Iterable[Raw], settings: Settings) -> Opening | None:
     return opening_of(raws if settings.prepare is None else _attempted(raws, settings), settings.given_shape)
 
 
+def with_previews(settings: Settings) -> Settings:
+    """With these, a record that `first_opening` has shown to the function is not shown to it again."""
+    return settings if settings.prepare is None else replace(settings, prepare=_Previewed(_function_of(settings)))
+
+
+def with_fresh_function(settings: Settings) -> Settings:
+    """A function from a file then remembers nothing, since its copy runs the file anew. No other can be copied."""
+    function = _function_of(settings)
+    return replace(settings, prepare=copy.copy(function) if isinstance(function, FileFunction) else function)
+
+
 class _WrongResult(Exception):
     pass
 
 
+class _Previewed:
+    """A function, and its results for the records that it has seen ahead of the run, until the run gets to them."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self.__name__ = getattr(function, "__name__", type(function).__name__)
+        self._results: dict[int, list[Raw]] = {}
+
+    def __call__(self, record: Any) -> Any:
+        return self.function(record)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Previewed, (self.function,)
+
+    def keep(self, raw: Raw, result: Raw) -> None:
+        if len(self._results) < _MOST_PREVIEWS or isinstance(result, bytes):
+            self._results.setdefault(hash(raw), []).append(result)
+
+    def take(self, raw: Raw) -> Raw | None:
+        if not (self._results and (results := self._results.get(hash(raw)))):
+            return None
+        if len(results) == 1:
+            del self._results[hash(raw)]
+        return results.pop(0)
+
+
 def _attempted(raws: Iterable[Raw], settings: Settings) -> Iterator[Raw]:
-    # A copy runs the file anew, so a function that drops repeats will not take the first record for one.
-    if isinstance(settings.prepare, FileFunction):
-        settings = replace(settings, prepare=copy.copy(settings.prepare))
     for raw in raws:
         # The run meets the record again, and then knows its line.
         with suppress(Exception, SystemExit):
-            yield _prepared(raw, settings)
+            result = _applied(raw, settings)
+            if isinstance(settings.prepare, _Previewed):
+                settings.prepare.keep(raw, result)
+            yield result
 
 
 def _prepared(raw: Raw, settings: Settings) -> Raw:
+    previewed = settings.prepare.take(raw) if isinstance(settings.prepare, _Previewed) else None
+    return _applied(raw, settings) if previewed is None else previewed
+
+
+def _function_of(settings: Settings) -> Any:
+    return settings.prepare.function if isinstance(settings.prepare, _Previewed) else settings.prepare
+
+
+def _applied(raw: Raw, settings: Settings) -> Raw:
     if isinstance(raw, BadRecord):
         return raw
     try:
@@ -63,7 +111,7 @@ def _prepared(raw: Raw, settings: Settings) -> Raw:
         return bad.with_traceback(None)
     except RecursionError:
         return too_deep()
-    prepare: Any = settings.prepare
+    prepare = _function_of(settings)
     try:
         result = prepare(record)
     except Exception as error:

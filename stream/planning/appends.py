@@ -2,14 +2,20 @@
 
 import logging
 import os
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stream.errors import ResumeError, SettingsError, printable
+from stream.errors import DataError, ResumeError, SettingsError, printable
 from stream.model.positions import InputPosition
+from stream.reading.checksums import HEAD_RECORDS, Head, checksum, columns_agree
 from stream.reading.frame_source import FrameSource
+from stream.reading.raw_records import Frames, Raw
 from stream.reading.shards import listing_of
 from stream.reading.tracking import Tracker
 from stream.settings import Settings
@@ -18,6 +24,16 @@ from stream.stored.manifest import Manifest, is_complete
 from stream.stored.state import Ledger
 
 log = logging.getLogger("stream")
+
+
+class _Match(NamedTuple):
+    """A file, its head, and the packed ones that have just its records, had its real path, or begin as it does."""
+
+    file: Input
+    head: Head
+    twin: InputPosition | None
+    namesake: InputPosition | None
+    overlapped: InputPosition | None
 
 
 def new_inputs(
@@ -34,7 +50,8 @@ def new_inputs(
     is_ahead = is_complete(saved) and len(level) < shards - 1
     number = saved.appends + (is_complete(saved) and not is_ahead)
     packed = [was for ledger in (saved, *siblings) for was in ledger.inputs if was.append < number and not was.gone]
-    new = _unpacked(listed, packed, source)
+    is_first = is_complete(saved) and not is_ahead and all(other.appends < number for other in siblings)
+    new = _unpacked(listed, packed, source, refuses_copies=is_first)
     if not is_ahead:
         return new
     # Other shards have yet to record their shares, so this can only be the last command again.
@@ -47,8 +64,8 @@ def recalled(inputs: list[InputPosition], listed: list[Input], source: FrameSour
     """A feed knows too little of a file that was packed before following began, so find any that has strayed."""
     names, followed = {each.label for each in listed}, {was.name for was in inputs if not was.gone}
     astray = [was for was in inputs if was.done and was.inode is None and (was.gone or was.name not in names)]
-    found = {}
-    for each, twin, changed in _matched([each for each in listed if each.label not in followed], astray, source):
+    found, strangers = {}, [each for each in listed if each.label not in followed]
+    for each, _, twin, changed, _ in _matched(strangers, astray, source):
         if twin:
             found[twin] = replace(twin, name=each.label, size=each.size, stamp=each.stamp, gone=False)
         elif changed:
@@ -56,15 +73,23 @@ def recalled(inputs: list[InputPosition], listed: list[Input], source: FrameSour
     return [found.get(was, was) for was in inputs] if found else inputs
 
 
-def _unpacked(listed: list[Input], packed: list[InputPosition], source: FrameSource) -> list[Input]:
+def _unpacked(
+    listed: list[Input], packed: list[InputPosition], source: FrameSource, *, refuses_copies: bool
+) -> list[Input]:
+    """Two new files that begin alike can be refused only before the append begins: later, neither may be left out."""
     names = {was.name for was in packed}
     unnamed = [each for each in listed if each.is_stream or each.label not in names]
-    new, known = [], []
-    for each, twin, changed in _matched(unnamed, packed, source):
+    new, known, by_head = [], [], dict[int | None, Input]()
+    for each, head, twin, changed, overlapped in _matched(unnamed, packed, source):
         if twin:
             known.append((each, twin))
         elif changed:
             raise ResumeError(f"the input changed: {each.label} was packed as {changed.name}, with other records")
+        elif overlapped:
+            advice = "append a file that has only its new records, or leave it out with --exclude"
+            raise ResumeError(f"{each.label} begins with records that were packed from {overlapped.name}; {advice}")
+        elif refuses_copies and head.telling and (other := by_head.setdefault(head.crc, each)).name != each.name:
+            raise ResumeError(f"{each.label} begins with the same records as {other.label}; leave one of them out")
         else:
             new.append(each)
     if known:
@@ -73,23 +98,29 @@ def _unpacked(listed: list[Input], packed: list[InputPosition], source: FrameSou
     return new
 
 
-def _matched(
-    files: list[Input], packed: list[InputPosition], source: FrameSource
-) -> Iterator[tuple[Input, InputPosition | None, InputPosition | None]]:
-    """Each file, with the packed one that has its records and the one that had its real path, if there are such.
-
-    A file that was packed may have been moved, copied or compressed since, or its path may be spelled in another way.
-    """
-    by_trait = defaultdict(list)
-    for was in packed if files else ():
-        for trait in _traits(was) if was.line else ():
+def _matched(files: list[Input], packed: list[InputPosition], source: FrameSource) -> Iterator[_Match]:
+    """A packed file may have been moved, copied or compressed since, or its path may be spelled in another way."""
+    by_trait = defaultdict[Hashable, list[InputPosition]](list)
+    for was in (was for was in packed if files and was.line):
+        # Earlier releases kept no head, nor does a file of one record have one. The first kept no first record.
+        opening = [("head", was.head_crc)] if was.head_crc is not None else [("first", was.first_crc), was.size]
+        for trait in (*_traits(was), *opening):
             by_trait[trait].append(was)
     for each in files:
-        kin = [was for trait in (_traits(each) if by_trait else ()) for was in by_trait.get(trait, ())]
-        records = _records_of(each, source) if kin else None
-        twins = (was for was in kin if (was.line, was.crc) == records)
+        first_crc, head = _opening_of(each, source) if by_trait and not each.is_stream else (None, Head())
+        alike = [was for crc in head.telling for was in by_trait.get(("head", crc), ())]
+        traits = _traits(each) + [("first", first_crc), each.size] * (first_crc is not None)
+        kin = [was for trait in traits for was in by_trait.get(trait, ())] + alike
+        read = _positions_in(each, sorted({was.line for was in kin}), source) if kin else {}
+        held = [was for was in kin if _is_same(was, read.get(was.line))]
+        twins = (was for was in held if was.line == max(read))
         namesakes = (was for was in kin if os.path.realpath(was.name) == os.path.realpath(each.name))
-        yield each, next(twins, None), next(namesakes, None)
+        overlapped = alike + [was for was in held if was.line > 1 and was.crc != was.first_crc]
+        yield _Match(each, head, next(twins, None), next(namesakes, None), next(iter(overlapped), None))
+
+
+def _is_same(was: InputPosition, now: InputPosition | None) -> bool:
+    return now is not None and was.crc == now.crc and columns_agree(was.column_crcs, now.column_crcs)
 
 
 def _traits(file: Input | InputPosition) -> list[Hashable]:
@@ -100,8 +131,21 @@ def _traits(file: Input | InputPosition) -> list[Hashable]:
     return [stem, (file.size, file.stamp), (os.path.basename(file.name), file.size)]
 
 
-def _records_of(each: Input, source: FrameSource) -> tuple[int, int]:
-    tracker = Tracker(0, InputPosition(each.label, each.size))
-    for frames in source.frames(each):
-        tracker.batch(frames)
-    return tracker.position.line, tracker.position.crc
+def _opening_of(each: Input, source: FrameSource) -> tuple[int | None, Head]:
+    """The checksum of its first record, and its head. The run itself reports any fault."""
+    records: list[Raw] = []
+    with suppress(DataError), closing(source.frames(each)) as stream:
+        # A table's titles are no part of its head.
+        records.extend(islice((record for frames in stream for record in frames.records), 2 * HEAD_RECORDS))
+    return checksum(records[:1]) if records else None, Head(records)
+
+
+def _positions_in(each: Input, lines: list[int], source: FrameSource) -> dict[int, InputPosition]:
+    """By their lines: those after each of `lines` that the file reaches, and after its last record."""
+    tracker, positions = Tracker(0, InputPosition(each.label, each.size)), {}
+    for numbers, records, unit in source.frames(each):
+        wanted = lines[bisect_left(lines, numbers[0]) : bisect_right(lines, numbers[-1])] if numbers else []
+        for start, end in pairwise([0, *(bisect_right(numbers, line) for line in wanted), len(numbers)]):
+            tracker.batch(Frames(numbers[start:end], records[start:end], unit))
+            positions[tracker.position.line] = tracker.position
+    return positions

@@ -16,9 +16,11 @@ from stream.model.positions import InputPosition
 from stream.model.samples import Sample
 from stream.model.stats import SourceStats, Stats
 from stream.parsing.parser import Opening
+from stream.parsing.prepare import with_previews
 from stream.parsing.shapes import FINE_TUNING
 from stream.planning.appends import new_inputs, recalled
 from stream.planning.first_record import frame_source, peek
+from stream.planning.text_units import refuse_unclear_texts
 from stream.reading.schedule import Past, Schedule, following, resumed, start_of
 from stream.reading.shards import BY_RECORD, Division, listing_of, share_of
 from stream.reading.sizes import is_measurable, record_bytes
@@ -64,6 +66,13 @@ class SourcePlan:
     sample: Sample | None = None
 
     @property
+    def break_in_pass(self) -> str | None:
+        """Why a user's function will not see each of the source's records once and in order, if it will not."""
+        if any(start.line or start.sample for start in self.schedule.starts):
+            return "going on from an earlier run"
+        return "shards" if self.settings.share[1] > 1 else "epochs" if self.source.epochs > 1 else None
+
+    @property
     def has_masks(self) -> bool:
         if self.opening is None:  # A stream's first record cannot be seen in advance, so it may have.
             is_stream = any(each.is_stream for each in self.schedule.listed)
@@ -74,7 +83,10 @@ class SourcePlan:
 def plan_source(
     source: RecipeSource, settings: Settings, earlier: Earlier, protected_paths: tuple[PathLike, ...]
 ) -> SourcePlan:
-    listed, saved = _listed(source, settings, earlier), earlier.saved
+    listed, saved, settings = _listed(source, settings, earlier), earlier.saved, with_previews(settings)
+    if not earlier.ledger or settings.append:
+        packed = {was.name for ledger in filter(None, (saved, *earlier.siblings)) for was in ledger.inputs}
+        refuse_unclear_texts(listed, settings, packed)
     refuse_overwriting([each.name for each in listed if each.items is None], protected_paths)
     counts = (saved.stats.by_source.get(source.name) if source.name else saved.stats) if saved else None
     schedule = (

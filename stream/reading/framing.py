@@ -83,7 +83,7 @@ class Framer:
         yield from _filled(self._cutter.finish())
 
     def _feed(self, chunk: bytes) -> Iterator[Frames]:
-        self._blank.count(chunk, is_blank=chunk.isspace())
+        self._blank.count(len(chunk), is_blank=chunk.isspace())
         if self._cutter is not None:
             return _filled(self._cutter.feed(chunk))
         self._start += chunk

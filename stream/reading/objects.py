@@ -65,13 +65,16 @@ class RestoredRow(bytes):
     """A row as it was before Arrow stored it. Checkpoints hold checksums of `stored`: its main columns as read."""
 
     stored: bytes
+    # By column, the cells that were read and that `stored` does not show.
+    other_cells: dict[str, bytes]
 
 
-def restored_raw(raw: Raw, stored: Raw) -> Raw:
+def restored_raw(raw: Raw, stored: Raw, other_cells: dict[str, bytes] | None = None) -> Raw:
     if isinstance(raw, BadRecord):
         return raw
     restored = RestoredRow(raw)
     restored.stored = stored if isinstance(stored, bytes) else b""
+    restored.other_cells = other_cells or {}
     return restored
 
 

@@ -8,9 +8,10 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from stream.errors import ResumeError, printable
+from stream.errors import ResumeError
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
+from stream.reading.checksums import checksum
 from stream.reading.following import Feed
 from stream.reading.frame_source import FrameSource
 from stream.reading.named_files import NamedFiles
@@ -18,7 +19,7 @@ from stream.reading.queues import queue_batches
 from stream.reading.raw_records import Frames, FrameStream
 from stream.reading.schedule import Schedule
 from stream.reading.shards import share_of
-from stream.reading.tracking import Batches, Look, Tracker, checksum
+from stream.reading.tracking import Batches, Look, Tracker
 from stream.settings import Settings
 from stream.storage.inputs import QUEUE, Input
 from stream.storage.paths import is_url
@@ -54,8 +55,6 @@ class Reader:
         self._listing = listing
         self._look = look
         self._checksums = checksums
-        earlier = (was for was in schedule.starts if was.append < schedule.appends and was.line)
-        self._earlier_firsts = {was.first_crc: was.name for was in earlier if was.first_crc is not None}
         sizes = [each.size for each in schedule.unread.values() if each.size is not None]
         is_measurable = len(sizes) == len(schedule.unread) and not schedule.growing
         finished = (start for index, start in enumerate(schedule.starts) if index not in schedule.unread)
@@ -133,9 +132,6 @@ class Reader:
                     raise
                 cause = f"the input changed: {start.name} no longer holds the records that were packed"
                 raise ResumeError(f"{cause}; --append adds another stream to a finished folder") from None
-            if start.append and (twin := self._earlier_firsts.get(tracker.position.first_crc or -1)) and not sealed:
-                warning = f"{start.name} begins with the same record as {twin}; what they share is packed twice"
-                log.warning("%s", printable(warning))
 
     def _append_stream(self, index: int, stream: FrameStream, earlier: list[InputPosition]) -> Batches:
         """A stream that begins as an earlier one did is that one again, and adds nothing."""

@@ -170,7 +170,8 @@ class SampleReader:
                 if not self._lottery.may_hold(file, start, low, high):
                     continue
                 # From 0 on the first reading, which shows that nothing of the file has been packed before.
-                start = replace(start, sample=(start.sample[1] if start.sample else 0.0, high), line=0, crc=0)
+                keys = start.sample[1] if start.sample else 0.0, high
+                start = replace(start, sample=keys, line=0, crc=0, column_crcs=())
             elif start.done:
                 continue
             yield from self._read(index, replace(start, done=False), self._through_reserve(file, start))

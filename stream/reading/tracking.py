@@ -1,6 +1,5 @@
 """Keeps the position in one input as its records go by, and passes over those that an earlier run packed."""
 
-import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -11,24 +10,13 @@ from msgspec.structs import replace
 
 from stream.errors import ResumeError, StreamError
 from stream.model.batches import Batch
-from stream.model.positions import BatchPosition, InputPosition
-from stream.reading.objects import RestoredRow
+from stream.model.positions import BatchPosition, ColumnCrcs, InputPosition
+from stream.reading.checksums import Head, checksum, column_checksums, columns_agree
 from stream.reading.raw_records import Frames, FrameStream, Raw
 
 Batches = Generator[Batch[Raw], None, None]
 # Is shown the records of all shards.
 Look = Callable[[list[Raw]], None]
-
-
-def checksum(records: list[Raw], crc: int = 0) -> int:
-    if RestoredRow in map(type, records):
-        records = [getattr(record, "stored", record) for record in records]
-    try:
-        data = b"".join(records)  # type: ignore[arg-type]
-    except TypeError:
-        data = b"".join(record for record in records if isinstance(record, bytes))
-    # A followed line may have been taken before its CRLF came.
-    return zlib.crc32(data.replace(b"\r", b"") if b"\r" in data else data, crc)
 
 
 class Tracker:
@@ -39,10 +27,12 @@ class Tracker:
 
     def __init__(self, index: int, saved: InputPosition, *, checksums: bool = True, sealed: bool = False) -> None:
         self._index = index
-        self._saved_line, self._saved_crc = saved.line, saved.crc
+        self._saved_line, self._saved_crc, self._saved_columns = saved.line, saved.crc, saved.column_crcs
         self._checksums = checksums
         self._sealed = sealed
         self._skipped_crc = 0
+        self._skipped_columns: ColumnCrcs = ()
+        self._head = Head()
         self._last_line = 0
         self._records_seen = 0
         self.position = saved
@@ -101,8 +91,14 @@ class Tracker:
         numbers, records, _ = frames
         packed = bisect_right(numbers, self._saved_line)
         self._skipped_crc = checksum(records[:packed], self._skipped_crc)
-        if self._last_line < self._saved_line <= numbers[-1] and self._skipped_crc != self._saved_crc:
-            raise self._changed()
+        self._skipped_columns = column_checksums(records[:packed], self._skipped_columns)
+        if self._last_line < self._saved_line <= numbers[-1]:
+            if self._skipped_crc != self._saved_crc or not columns_agree(self._skipped_columns, self._saved_columns):
+                raise self._changed()
+            self.position = replace(self.position, column_crcs=self._skipped_columns)
+        if self._checksums and not self._sealed:
+            self._head.extend(records)
+            self.position = replace(self.position, head_crc=self._head.crc)
         if not self._records_seen:
             self._see_first(records[:1])
         self._last_line = numbers[-1]
@@ -123,4 +119,5 @@ class Tracker:
 
 def _before(start: InputPosition, numbers: list[int], records: list[Raw], line: int) -> InputPosition:
     count = bisect_left(numbers, line)
-    return replace(start, line=numbers[count - 1], crc=checksum(records[:count], start.crc)) if count else start
+    crc, column_crcs = checksum(records[:count], start.crc), column_checksums(records[:count], start.column_crcs)
+    return replace(start, line=numbers[count - 1], crc=crc, column_crcs=column_crcs) if count else start

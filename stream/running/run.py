@@ -23,7 +23,8 @@ class Run:
         self.reader = reader or PlanReader(plan, host.loop_token, checksums=resumable)
         self.tokenizer = RunTokenizer(plan, host, is_recorded=resumable)
         sources = {each.source.name: each.settings for each in plan.sources}
-        self.steps = Steps(plan.settings, sources, self.tokenizer.get)
+        breaks = {each.source.name: each.break_in_pass for each in plan.sources}
+        self.steps = Steps(plan.settings, sources, self.tokenizer.get, breaks)
         self.shapes = Shapes(sources, [each.shape for each in plan.sources])
 
     def report(self, stats: Stats) -> None:

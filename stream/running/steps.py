@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +12,11 @@ from stream.model.batches import Batch, Origin, source_number
 from stream.parsing.kept_fields import with_sources
 from stream.parsing.normalizer import Normalizer
 from stream.parsing.parser import Parser, opening_of
-from stream.parsing.prepare import first_opening, prepared
+from stream.parsing.prepare import first_opening, prepared, with_fresh_function
 from stream.parsing.shapes.reader import ModelFacts
 from stream.parsing.validation_split import held_out_by_field, with_held_out
-from stream.settings import Settings, Shape
+from stream.running.repeats import checked_by_repeats
+from stream.settings import Settings, Shape, flag
 from stream.tokenizer.template_files import read_templates
 
 if TYPE_CHECKING:
@@ -33,15 +34,17 @@ class Steps:
     settings: Settings
     sources: dict[str, Settings]
     tokenizer: Callable[[], "Tokenizer | None"]
+    # By source, why a user's function will not see each record once and in order.
+    breaks: dict[str, str | None] = field(default_factory=dict)
 
     def prepare(self) -> Step:
-        return self._for_each(lambda settings: partial(_prepared, settings))
+        return self._for_each(lambda settings: partial(_prepared, settings), "prepare")
 
     def parse(self) -> Step:
         def step(settings: Settings) -> Step:
             return partial(_parsed, Parser(settings, cache(partial(_model_facts, self.tokenizer, settings))), settings)
 
-        return self._for_each(step)
+        return self._for_each(step, "transform")
 
     def normalize(self) -> Step:
         tokenizer = self.tokenizer() if any(each.parse_special for each in self.sources.values()) else None
@@ -64,13 +67,20 @@ class Steps:
 
         return self._for_each(partial(Fitter, layout=layout_for(self.settings)))
 
-    def _for_each(self, make: Callable[[Settings], Step]) -> Step:
-        """A step that takes each batch through its own source's. Sources with equal settings share one."""
+    def _for_each(self, make: Callable[[Settings], Step], option: str = "") -> Step:
+        """A step that takes each batch through its own source's. Sources with equal settings share one.
+
+        It calls the user's function that is given as `option`, if there is one.
+        """
         steps: dict[str, Step] = {}
         for name, settings in self.sources.items():
             with _naming(name):
                 like = next((steps[other] for other in steps if self.sources[other] == settings), None)
                 steps[name] = like or make(settings)
+        for name, settings in self.sources.items():
+            if option in settings.functions and (occasion := self.breaks.get(name)):
+                twin = partial(make, with_fresh_function(settings))
+                steps[name] = checked_by_repeats(steps[name], twin, flag(option), occasion)
         return partial(_by_source, list(steps.items()))
 
 

@@ -48,14 +48,14 @@ def _is_data(name: str, read_start: ReadStart) -> bool | None:
     if PART_NAME.match(base) or (format and not format.is_doubtful):
         return True
     if uncompressed_name(base) == base:
-        if _begins_as_data(read_start(name, _START_BYTES)):
+        if begins_as_data(read_start(name, _START_BYTES)):
             return True
     elif not (plain_suffix(base) and _is_compressed_text(name, read_start)):
         return True
     return None if format and not _ABOUT_THE_DATA.match(base) else False
 
 
-def _begins_as_data(start: bytes) -> bool:
+def begins_as_data(start: bytes) -> bool:
     is_compressed = any(each.begins(start) for each in COMPRESSIONS)
     return (
         is_compressed
@@ -69,5 +69,5 @@ def _is_compressed_text(name: str, read_start: ReadStart) -> bool:
     with suppress(DataError):
         for start in decompressed(iter([read_start(name, _FIRST_BLOCK_BYTES)]), name):
             if start.strip():
-                return not _begins_as_data(start)
+                return not begins_as_data(start)
     return False

@@ -74,12 +74,12 @@ def damaged(name: str) -> ResumeError:
 
 
 def encode_sightings(positions: dict[int, InputPosition]) -> bytes:
-    return _encode(sorted(positions.items()), version_2.Sightings)
+    return _encode(sorted(positions.items()), version_3.Sightings)
 
 
 def decode_sightings(stored: bytes, name: str) -> dict[int, InputPosition]:
     with _reading(name):
-        return dict(_decode(stored, version_2.Sightings, list[tuple[int, InputPosition]]))
+        return dict(_decode(stored, version_3.Sightings, list[tuple[int, InputPosition]]))
 
 
 def encode_state(state: RunState) -> dict[str, Any]:

@@ -15,6 +15,9 @@ from stream.model.stats import Stats
 from stream.packing.packer import PackerState
 from stream.reading.shards import Division
 from stream.settings import DEFAULT_OPEN_BINS, DEFAULTS, Settings, flag
+from stream.storage.input_formats import TEXT
+from stream.storage.inputs import format_named
+from stream.storage.paths import STDIN
 
 PART_TOKENS = 1 << 25
 # The default size of a part, for a trainer that reads one file for each split.
@@ -105,6 +108,10 @@ def changes_since(ledger: Ledger, settings: Settings, *, is_complete: bool = Fal
         before["max_tokens"] = None
     if before.get("take") is None and now["take"] == "sample" and ledger.samples:
         before["take"] = "sample"
+    # An append may bring a folder's first text. Earlier ones were read as whole files.
+    has_texts = any(each.name == STDIN or format_named(each.name) is TEXT for each in ledger.inputs)
+    if settings.append and not before.get("txt_record") and (now["txt_record"] == "file" or not has_texts):
+        before["txt_record"] = now["txt_record"]
     if not is_complete or before["shard"] or settings.append:
         before = with_remedies(before, now, _offered_to(ledger))
     return settings_changes(before | implied_among(ledger, now), now)

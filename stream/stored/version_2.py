@@ -15,8 +15,6 @@ class Input(version_1.Input, omit_defaults=True):
     append: int = 0
     cursor: str | None = None
     source: str | None = None
-    # Written from version 3 on.
-    sample: tuple[float, float] | None = None
 
 
 class SourceStats(Struct):

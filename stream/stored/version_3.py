@@ -1,15 +1,25 @@
 """Format version 3 as it lies on disk. Released files must always decode with these, so a key may only be added.
 
 The run's own structs have fields of the same names, and are converted to these on their way out and back. The file of
-buffers and the sightings are those of version 2.
+buffers is that of version 2.
 """
 
 from typing import Any
 
 from msgspec import Struct
 
+from stream.stored import version_2
 from stream.stored.version_1 import Division, File, Tokenizer
-from stream.stored.version_2 import Buffers, Input, Layout, Part
+from stream.stored.version_2 import Buffers, Layout, Part
+
+
+class Input(version_2.Input, omit_defaults=True):
+    column_crcs: tuple[tuple[str, int], ...] = ()
+    head_crc: int | None = None
+    sample: tuple[float, float] | None = None
+
+
+Sightings = list[tuple[int, Input]]
 
 
 class Counts(Struct):

@@ -38,12 +38,13 @@ class Sightings:
         noted = {} if stored is None else decode_sightings(stored, f"{self._location}/{self._name}")
         for index, seen in noted.items():
             if index == len(positions):
-                positions.append(replace(seen, line=0, crc=0, done=False))
+                positions.append(replace(seen, line=0, crc=0, column_crcs=(), done=False))
             was = positions[index]
             if seen.size is None or (seen.line, seen.size) < (was.line, was.size or 0):  # From before the commit.
                 continue
             if seen.line > was.line or was.behind or (seen.behind and seen.size != was.size):
-                positions[index] = replace(seen, line=was.line, crc=was.crc, done=False, behind=True, gone=False)
+                seen = replace(seen, line=was.line, crc=was.crc, column_crcs=was.column_crcs)
+                positions[index] = replace(seen, done=False, behind=True, gone=False)
             else:
                 positions[index] = replace(seen, behind=False, gone=seen.gone or was.gone)
         return positions

@@ -107,7 +107,8 @@ def move_by_copying():
         (lambda: os.remove("feed/a.jsonl"), []),
         # Most file systems give the new file the inode of the old.
         (lambda: (os.remove("feed/a.jsonl"), write("b.jsonl", lines(1, 4))), [1, 4]),
-        (lambda: (os.remove("feed/a.jsonl"), write("b.jsonl", lines(1, 2, 3))), [1, 2, 3]),
+        (lambda: (os.remove("feed/a.jsonl"), write("b.jsonl", lines(1, 2, 3))), []),
+        (lambda: (os.remove("feed/a.jsonl"), write("b.jsonl", lines(1, 2, 3, 4))), [4]),
     ],
 )
 def test_a_file_is_known_whatever_is_done_to_it(change, added, is_running):
@@ -175,6 +176,8 @@ def test_a_name_may_be_used_again_unless_the_file_begins_as_the_old_one(first):
         lambda: write("a.jsonl.gz", gzip.compress(lines(1, 2))),
         lambda: write("old/b.jsonl.gz", gzip.compress(lines(1, 2))),
         lambda: write("a.jsonl.bak", lines(1, 2)),
+        lambda: write("old/b.jsonl", lines(1, 2)),
+        lambda: write("b.jsonl", lines(1, 2, 3)),
     ],
 )
 def test_a_copy_that_stays_beside_its_original_stops_the_run(copy, monkeypatch):
@@ -186,6 +189,42 @@ def test_a_copy_that_stays_beside_its_original_stops_the_run(copy, monkeypatch):
         with pytest.raises(stream.DataError, match=r"a\.jsonl again.*remove one"):
             follower.until(lambda: False)
     assert follower.records_read == 2
+
+
+def test_a_copy_is_known_though_its_original_has_yet_to_be_read():
+    write("a.jsonl", lines(1, 2))
+    write("b.jsonl", lines(1, 2))
+    with pytest.raises(stream.DataError, match=r"b\.jsonl: .*a\.jsonl again"), Follower() as follower:
+        follower.until(lambda: False)
+
+
+def test_a_copy_is_known_long_after_its_original_has_gone_and_among_logs_with_one_header():
+    write("a.jsonl", lines(1))
+    with Follower() as follower:
+        follower.reaches(1)
+        write("a.jsonl", lines(2, 3), "ab")
+        write("b.jsonl", lines(1, 4))
+        follower.reaches(5)
+    os.remove("feed/a.jsonl")
+    finish()
+    write("c.jsonl", lines(1, 2, 3, 5))
+    finish(append=True)
+    assert packed() == [1, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("has_gone", [False, True])
+def test_a_copy_from_when_a_file_was_shorter_stops_the_run(has_gone):
+    write("a.jsonl", lines(*range(1, 31)))
+    with Follower() as follower:
+        follower.reaches(30)
+    write("b.jsonl", lines(*range(1, 21)))
+    if has_gone:
+        os.remove("feed/a.jsonl")
+    with pytest.raises(stream.DataError, match=r"b\.jsonl: .*feed/a\.jsonl"):
+        finish()
+    os.remove("feed/b.jsonl")
+    finish()
+    assert packed() == list(range(1, 31))
 
 
 def test_a_file_that_was_deleted_before_its_commit_is_missed_after_a_kill():
@@ -271,14 +310,14 @@ def test_a_file_that_keeps_moving_is_not_taken_for_deleted(monkeypatch):
     with Follower() as follower:
         follower.reaches(2)
     compress("a.jsonl", "0.gz")
-    moves, first_crc = iter(range(3)), probing.Probe.first_crc
+    moves, opening = iter(range(3)), probing.Probe.opening
 
     def after_a_move(*arguments):
         if (move := next(moves, None)) is not None:
             os.rename(f"feed/{move}.gz", f"feed/{move + 1}.gz")
-        return first_crc(*arguments)
+        return opening(*arguments)
 
-    monkeypatch.setattr(probing.Probe, "first_crc", after_a_move)
+    monkeypatch.setattr(probing.Probe, "opening", after_a_move)
     finish()
     assert packed() == [1, 2]
 
@@ -351,7 +390,7 @@ def test_a_file_at_rest_holds_no_record():
 
     before = held()
     for number in range(30):
-        write(f"{number}.jsonl.gz", gzip.compress(lines(*range(4))))
+        write(f"{number}.jsonl.gz", gzip.compress(lines(*range(4 * number, 4 * number + 4))))
     with Follower(pack_size=4096) as follower:
         follower.reaches(120)
         follower.looks_again()

@@ -148,6 +148,36 @@ def test_a_text_file_as_it_is_saved(file, unit):
     assert texts_of(file(b" \n", "empty.txt"), txt_record=unit) == []
 
 
+WRAPPED = "A paragraph that is\nwrapped.\n\n"
+UNCLEAR = {"two": "a\nb", "a stray gap": "doc\n" * 30 + "\ndoc", "long": f"{'a' * 300}\n" * 3 + "\na", "cr": "a\rb\r"}
+
+
+@pytest.mark.parametrize("name", UNCLEAR)
+def test_a_text_that_may_have_a_document_on_each_line_asks(file, name):
+    path, lines = file(gzip.compress(UNCLEAR[name].encode()), "a.txt.gz"), UNCLEAR[name].splitlines()
+    with pytest.raises(stream.SettingsError, match=r"a\.txt\.gz: .*txt_record='line'.*txt_record='file'"):
+        texts_of([file(b"one", "b.txt"), path], on_error="skip")
+    assert texts_of(path, txt_record="line") == list(filter(None, lines))
+    assert texts_of(path, txt_record="file") == ["\n".join(lines)]
+
+
+def test_prose_and_each_of_many_small_texts_are_one_document(file):
+    assert texts_of(file(WRAPPED.encode() * 9, "a.txt")) == [(WRAPPED * 9).strip()]
+    many = [file(b"a\nb", f"{number}.txt") for number in range(10)]
+    assert texts_of(many) == ["a\nb"] * 10
+    with pytest.raises(stream.SettingsError, match=r"large\.txt: each of its lines"):
+        texts_of([*many, file(b"a document\n" * 100_000, "large.txt")])
+
+
+def test_an_append_asks_about_a_new_text_and_takes_the_answer(file, tmp_path):
+    inputs, folder = [file(jsonl([{"text": "a"}]), "a.jsonl"), file(b"b\nc", "b.txt")], tmp_path / "out"
+    stream.pack_to_folder_sync(inputs[0], folder, **BYTES)
+    with pytest.raises(stream.SettingsError, match="each of its lines"):
+        stream.pack_to_folder_sync(inputs, folder, append=True, **BYTES)
+    stream.pack_to_folder_sync(inputs, folder, append=True, txt_record="line", **BYTES)
+    assert sequences(stream.BinReader(folder)) == [[97, 256], [98, 256], [99, 256]]
+
+
 def test_the_flag_makes_stdin_text_and_leaves_other_files_alone(file, caplog):
     done = run("pack", "--tokenizer", "bytes", "--pack-size", 99, "--txt-record", "line", input=b"a\nb\n")
     assert json.loads(done.stdout)["input_ids"] == [97, 256, 98, 256]
@@ -163,7 +193,7 @@ def test_json_is_json_under_any_name(file, name):
 
 
 @pytest.mark.parametrize(
-    "text", ["PAR1 is a receptor", "PAR1\nand more", "ARROW1 points up", "BZh is Breizh", "BZh9 too"]
+    "text", ["PAR1 is a receptor", "PAR1\n\nand more", "ARROW1 points up", "BZh is Breizh", "BZh9 too"]
 )
 def test_a_text_may_begin_with_the_letters_of_a_binary_format(file, text):
     assert texts_of(file(text.encode(), "a.txt")) == [text]
@@ -176,8 +206,8 @@ def test_the_error_for_a_missing_extra_names_the_file_that_needs_it(file, monkey
 
 
 def test_a_text_that_is_too_large_or_has_another_suffix_gets_advice(file):
-    with pytest.raises(stream.DataError, match="txt_record paragraph or line"):
-        texts_of(file(b"words\n" * 99, "a.txt"), max_record_bytes=100)
+    with pytest.raises(stream.DataError, match="txt_record='paragraph' or txt_record='line'"):
+        texts_of(file(b"words\n\n" * 99, "a.txt"), max_record_bytes=100)
     with pytest.raises(stream.DataError, match=r"suffix \.txt"):
         texts_of(file(b"words\n", "a.md"))
 

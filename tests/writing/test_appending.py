@@ -12,7 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import folder_kit
+import pyarrow.parquet
 import pytest
+import zstandard
 from folder_kit import FORMATS, edit, flags
 from inside_kit import Stopped, faults_in, read_in_batches_of
 from support import jsonl, rows, run, sequences, started, wait_until
@@ -229,6 +231,16 @@ def copied():
     return shutil.copytree("in", "copy", copy_function=shutil.copyfile)
 
 
+def copied_beside():
+    shutil.copyfile("in/a.jsonl", "in/again.jsonl")
+    return "in"
+
+
+def compressed_beside():
+    Path("in/again.jsonl.gz").write_bytes(gzip.compress(Path("in/a.jsonl").read_bytes()))
+    return "in"
+
+
 def compressed():
     Path("in/a.jsonl.gz").write_bytes(gzip.compress(Path("in/a.jsonl").read_bytes()))
     os.remove("in/a.jsonl")
@@ -239,7 +251,7 @@ RENAMINGS = [absolute, linked, moved, copied, compressed, touched, touched_and_a
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-@pytest.mark.parametrize("rename", [*RENAMINGS, hard_linked])
+@pytest.mark.parametrize("rename", [*RENAMINGS, hard_linked, copied_beside, compressed_beside])
 def test_an_old_file_under_another_name_is_not_packed_twice(rename, shards):
     write("a")
     for shard in range(shards):
@@ -300,11 +312,33 @@ def test_a_file_that_fails_before_a_part_is_full_can_be_withdrawn():
     assert packed() == texts("a")
 
 
-def test_an_appended_file_that_begins_as_an_earlier_one_gets_a_warning(caplog):
+@pytest.mark.parametrize(
+    ("count", "copy"), [(12, records("ab")), (30, records("a", 30)[:20]), (30, records("a", 30)[:20] + records("b"))]
+)
+def test_an_appended_file_that_shares_its_start_with_an_earlier_one_is_refused(count, copy):
+    pack(write("a", count))
+    os.remove("in/a.jsonl")
+    Path("in/b.jsonl").write_bytes(jsonl(copy))
+    with pytest.raises(ResumeError, match=r"in/b\.jsonl begins with records that were packed from in/a\.jsonl"):
+        append()
+    append(write("b"))
+    assert packed() == sorted(texts("a", count) + texts("b"))
+
+
+def test_a_new_file_and_its_copy_are_not_both_appended():
     pack(write("a"))
-    Path("in/b.jsonl").write_bytes(jsonl(records("a") + records("b")))
+    shutil.copyfile(*write("b"), "in/c.jsonl")
+    with pytest.raises(ResumeError, match=r"in/c\.jsonl begins with the same records as in/b\.jsonl"):
+        append()
+    append(exclude="c.jsonl")
+    assert packed() == texts("ab")
+
+
+def test_an_appended_file_may_share_a_header_with_an_earlier_one():
+    pack(write("a"))
+    Path("in/b.jsonl").write_bytes(jsonl(records("a")[:1] + records("b")))
     append()
-    assert "in/b.jsonl begins with the same record as in/a.jsonl" in caplog.text
+    assert packed() == sorted(texts("ab") + texts("a")[:1])
 
 
 def test_a_failed_append_can_be_withdrawn_with_the_files_that_it_never_reached(caplog):
@@ -520,6 +554,19 @@ def test_old_files_that_a_feed_leaves_out_are_known_when_they_come_back(was_foll
     assert packed() == texts("abc" + growth)
 
 
+def reversed_copy(old):
+    """A new file, and of the shape that the folder needs."""
+    new, stored = Path(f"0-new-{old.name}"), old.read_bytes()
+    if old.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.parquet.read_table(old)[::-1], new)
+    elif old.suffix == ".json":
+        new.write_text(json.dumps(json.loads(stored)[::-1]))
+    else:
+        plain = zstandard.ZstdDecompressor().stream_reader(stored).read() if old.suffix == ".zst" else stored
+        new.write_bytes(b"\n".join(plain.splitlines()[::-1]))
+    return str(new)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_folder_of_the_first_release_takes_more(name, tmp_path, monkeypatch):
     with tarfile.open(FIXTURES / "stored.tar.xz") as archive:
@@ -529,8 +576,7 @@ def test_a_folder_of_the_first_release_takes_more(name, tmp_path, monkeypatch):
     named = commands[0][1 : commands[0].index("--out-dir")]
     old = Path(stdin or named[0])
     old = min(old.iterdir()) if old.is_dir() else old
-    # A copy is a new file, and is of the shape that the folder needs.
-    new = shutil.copyfile(old, f"0-new-{old.name}")
+    new = reversed_copy(old)
     parts, before, lists = untouched("part-*", "packed"), rows(stream.BinReader("packed")), files("rejects*", ".")
     for arguments in commands:
         rest = arguments[1 + len(named) :]

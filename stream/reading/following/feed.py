@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from stream.errors import BadRecord, FeedError, StreamError, printable
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
+from stream.reading.checksums import checksum
 from stream.reading.following.identity import Known, Roster, as_seen
 from stream.reading.following.probing import Probe, opened_if_same
 from stream.reading.following.tail import Tail
 from stream.reading.frame_source import FrameSource
 from stream.reading.raw_records import Raw
-from stream.reading.tracking import Batches, Look, Tracker, checksum
+from stream.reading.tracking import Batches, Look, Tracker
 from stream.storage.inputs import Input
 
 log = logging.getLogger("stream")
@@ -138,6 +139,7 @@ class Feed:
 
         yield from tracker.batches(tail.frames(opened, end, is_last=self._has_ended), self._look, position_after)
         file.position = tracker.position
+        self._roster.remember(file)
         if not self._has_ended:
             self._readings[file] = reading
         return end <= tail.offset < size

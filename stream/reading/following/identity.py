@@ -3,24 +3,24 @@
 A file is its inode together with the time of its creation, so it stays itself when it is renamed. Where that finds no
 earlier file, the records decide: a file can take the place of an earlier one only if it begins with all that was
 packed from that one, and then only what follows is packed. On a file system that keeps no time of creation, a file that
-was both renamed and changed is unclear too.
+was both renamed and changed is unclear too. A file's head is its first 16 records, or all if it has at least two.
 
     What is met                                                    Is
     an earlier file, under any name                                that file
     another file under the name of one that was there just now     that file; reading it stops the run if it is not
-    an earlier file's records, compressed or decompressed          that file, once the original has gone
-    an earlier file's records, under a backup's name for it        the same
-    an earlier file's records, with its size and time              that file, moved by copying
+    an earlier file's records or head, beside that file            a copy, so the run stops
+    an earlier file's records, once that has gone                  that file
+    an earlier file's head, without the rest of its records        unclear, so the run stops
     an earlier file's first record, under the name that it had     unclear, so the run stops
-    an earlier file's records, and its base name as it leaves      unclear, so the run stops
     anything else                                                  a new file
+
+A file of one record may hold only a header, so more must speak for a copy: its size and time, or its compression.
 """
 
 import os
-import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,15 +28,14 @@ from msgspec.structs import replace
 
 from stream.errors import FeedError
 from stream.model.positions import InputPosition
+from stream.reading.checksums import Head
 from stream.reading.following.birth import birth_of
 from stream.reading.following.probing import Moved, Probe
 from stream.reading.schedule import start_of
 from stream.storage.inputs import Input, uncompressed_name
 
-# How long a copy may stand unchanged beside its original, which a compressor removes only once the copy is whole.
+# How long a copy may stand unchanged beside its original, which a compressor or `mv` removes once the copy is whole.
 _BESIDE_SECONDS = 2.0
-# What logrotate, rsync and editors add to a file's name.
-_BACKUP_SUFFIX = re.compile(r"([.-]\d+|\.bak|~)+$")
 
 
 @dataclass(slots=True, eq=False)
@@ -72,7 +71,7 @@ class Roster:
         self.missed: dict[Known, bool] = {}
         self.has_stale_listing = False
         for file in files:
-            self._remember(file)
+            self.remember(file)
 
     def changes(self, listed: list[Input], check: Callable[[Input], None]) -> Iterator[tuple[Known, Input | None]]:
         """Each file that is new or not as it was, with the input that it now is, or with None if it has gone."""
@@ -105,7 +104,7 @@ class Roster:
         by_name = {file.position.name: file for file in reversed(missing) if self.missed.get(file, True)}
         by_trait = defaultdict(list)
         for file in missing:
-            self._remember(file)
+            self.remember(file)
             for trait in _passing_traits(file.position, flipped=False):
                 by_trait[trait].append(file)
         # Vacated names come last, since the file that had one may turn up compressed under another.
@@ -133,17 +132,17 @@ class Roster:
         elif is_too_short:
             return None
         try:
-            now = replace(now, first_crc=self._probe.first_crc(each.name, now))
+            first_crc, head = self._probe.opening(each.name, now)
+            now = replace(now, first_crc=first_crc, head_crc=head.crc)
             if now.first_crc is None and not self._has_ended:
                 raise _TooShort
             kin = [
                 self._by_trait.get(trait) for trait in _lasting_traits(now) + _lasting_traits(replace(now, birth=None))
             ]
             kin += [file for trait in _passing_traits(now, flipped=True) for file in missing.get(trait, ())]
-            originals = filter(None, map(self._by_trait.get, _copied_traits(now, flipped=True)))
-            kin += [file for file in originals if _is_telling(file.position) and not file.position.gone]
-            ranked = sorted(filter(None, dict.fromkeys(kin)), key=lambda file: not _is_telling(file.position))
-            file = next((file for file in ranked if self._is_same(file, each, now, since)), None)
+            kin += [self._by_trait.get(trait) for trait in _copied_traits(now.first_crc, head.telling)]
+            ranked = sorted(filter(None, dict.fromkeys(kin)), key=lambda file: _doubt(file.position, head))
+            file = next((file for file in ranked if self._is_same(file, each, now, head, since)), None)
         except Moved:
             self.has_stale_listing = True
             return None
@@ -156,20 +155,26 @@ class Roster:
             self._count += 1
         return self._place(file, now)
 
-    def _is_same(self, file: Known, each: Input, now: InputPosition, since: float) -> bool:
+    def _is_same(self, file: Known, each: Input, now: InputPosition, head: Head, since: float) -> bool:
         was = file.position
-        has_mark, is_packed_anew = _marks(was)[0] in _marks(now), _is_compressed(was) != _is_compressed(now)
-        is_untouched = (was.size, was.stamp) == (now.size, now.stamp)
-        is_backup = _family(was) == _family(now) and _is_telling(was) and not was.gone
+        has_mark, has_head = _marks(was)[0] in _marks(now), was.head_crc in head.telling
+        # Earlier releases kept no head.
+        is_alike = has_head or (was.head_crc is None and _is_telling(was))
+        is_packed_anew = _is_compressed(was) != _is_compressed(now) and _is_akin(was, now)
         if file.index in self._present:
-            if has_mark or is_packed_anew or is_backup:
-                self._refuse_copy(was, each, now, since)
+            if has_mark or has_head or is_packed_anew or _is_telling(was):
+                self._refuse_copy(was, each, now, has_head, since)
             return False
         if has_mark:
             return True
-        holds_all = self._begins_with(each, now, was)
-        if holds_all and (is_packed_anew or is_backup or is_untouched or was.inode is None):
+        if not (is_alike or _is_akin(was, now) or was.inode is None or (was.inode, now.birth) == (now.inode, None)):
+            return False
+        holds_all, is_untouched = self._begins_with(each, now, was), (was.size, was.stamp) == (now.size, now.stamp)
+        if holds_all and (is_alike or is_packed_anew or is_untouched or was.inode is None):
             return True
+        if has_head:
+            advice = "take the records that they share out of it, and give it another name"
+            raise FeedError(f"this begins as {was.name} did, which has been read; {advice}", now.name)
         if holds_all or was.name == now.name:
             advice = "if it is new, move it out of the feed, run again, and bring it back under another name"
             if was.name != now.name and not was.gone:
@@ -177,13 +182,14 @@ class Roster:
             raise FeedError(f"this may be {was.name} again, which has been read; {advice}", now.name)
         return False
 
-    def _refuse_copy(self, was: InputPosition, each: Input, now: InputPosition, since: float) -> None:
+    def _refuse_copy(self, was: InputPosition, each: Input, now: InputPosition, has_head: bool, since: float) -> None:
         # A log that only shares its header must not wait, since it may never stand still.
-        if self._probe.opens_unlike(each.name, now, was) and not self._probe.begins_with(each.name, now, was):
+        is_unlike = not has_head and self._probe.opens_unlike(each.name, now, was)
+        if is_unlike and not self._probe.begins_with(each.name, now, was):
             return
         if not self._has_ended and time.monotonic() < since + _BESIDE_SECONDS:
             raise _TooEarly
-        if self._begins_with(each, now, was):
+        if has_head or self._begins_with(each, now, was):
             raise FeedError(f"this seems to be {was.name} again, which is being read; remove one of them", now.name)
 
     def _begins_with(self, each: Input, now: InputPosition, packed: InputPosition) -> bool:
@@ -195,11 +201,13 @@ class Roster:
     def _place(self, file: Known, now: InputPosition) -> Known:
         file.position, file.is_current = as_seen(file.position, now), True
         self._present[file.index] = file
-        self._remember(file)
+        self.remember(file)
         return file
 
-    def _remember(self, file: Known) -> None:
-        traits = _lasting_traits(file.position) + _copied_traits(file.position, flipped=False)
+    def remember(self, file: Known) -> None:
+        """Its traits as they are now. Its head grows as it is read."""
+        was = file.position
+        traits = _lasting_traits(was) + _copied_traits(was.first_crc if _is_telling(was) else None, [was.head_crc])
         self._by_trait.update(dict.fromkeys(traits, file))
 
 
@@ -222,9 +230,17 @@ def _is_compressed(file: InputPosition) -> bool:
     return uncompressed_name(file.name) != file.name
 
 
-def _family(file: InputPosition) -> str:
-    """The name that a file shares with its backups."""
-    return _BACKUP_SUFFIX.sub("", uncompressed_name(file.name))
+def _is_akin(was: InputPosition, now: InputPosition) -> bool:
+    """More than their records speaks for the two being one."""
+    is_renamed = not was.gone and not {*_passing_traits(was, flipped=False)}.isdisjoint(
+        _passing_traits(now, flipped=True)
+    )
+    return is_renamed or uncompressed_name(was.name) == uncompressed_name(now.name)
+
+
+def _doubt(file: InputPosition, head: Head) -> tuple[bool, int]:
+    """Least for the file that a newcomer with this head is most likely to be."""
+    return not _is_telling(file), -head.crcs.index(file.head_crc) if file.head_crc in head.crcs else 0
 
 
 def _is_telling(file: InputPosition) -> bool:
@@ -243,10 +259,10 @@ def _lasting_traits(file: InputPosition) -> list[Hashable]:
     return [("inode", file.inode, file.first_crc) if file.birth is None else (file.inode, file.birth), *stem]
 
 
-def _copied_traits(file: InputPosition, *, flipped: bool) -> list[Hashable]:
-    """The same for a file that is still there, and of which the newcomer may be a copy."""
-    first = file.first_crc
-    return [] if first is None else [("family", _family(file), first), ("form", _is_compressed(file) != flipped, first)]
+def _copied_traits(first_crc: int | None, head_crcs: Sequence[int | None]) -> list[Hashable]:
+    """The same for a file of which the newcomer may be a copy, or the start of one that is being made."""
+    traits = [("first", first_crc), *(("head", crc) for crc in head_crcs)]
+    return [trait for trait in traits if trait[1] is not None]
 
 
 def _passing_traits(file: InputPosition, *, flipped: bool) -> list[Hashable]:
@@ -257,6 +273,4 @@ def _passing_traits(file: InputPosition, *, flipped: bool) -> list[Hashable]:
         traits.append(("path", os.path.realpath(file.name)))
     if first is not None:
         traits += [("name", os.path.basename(file.name), first), ("form", _is_compressed(file) != flipped, first)]
-        if flipped or _is_telling(file):
-            traits.append(("family", _family(file), first))
     return traits

@@ -7,17 +7,16 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 from typing import IO
 
-from stream.errors import ResumeError, io_errors
+from stream.errors import DataError, ResumeError, io_errors
 from stream.model.positions import InputPosition
+from stream.reading.checksums import HEAD_RECORDS, Head, checksum
 from stream.reading.following.birth import birth_of
 from stream.reading.following.tail import Tail
 from stream.reading.frame_source import FrameSource
 from stream.reading.raw_records import Raw
-from stream.reading.tracking import Tracker, checksum
+from stream.reading.tracking import Tracker
 
 _FIRST_LOOK_BYTES = 8192
-# Files that share a header differ within so many records.
-_OPENING_RECORDS = 16
 
 
 class Moved(Exception):
@@ -40,13 +39,15 @@ class Probe:
     def __init__(self, source: FrameSource) -> None:
         self._source = copy.copy(source)  # What is read here is not progress.
 
-    def first_crc(self, path: str, now: InputPosition) -> int | None:
-        first = self._opening(path, now, 1)
-        return checksum(first) if first else None
+    def opening(self, path: str, now: InputPosition) -> tuple[int | None, Head]:
+        """The checksum of its first record, and its head."""
+        # A table's titles are no part of its head.
+        records = self._opening(path, now, 2 * HEAD_RECORDS)
+        return checksum(records[:1]) if records else None, Head(records)
 
     def opens_unlike(self, path: str, now: InputPosition, other: InputPosition) -> bool | None:
         """Whether the file is surely no copy of what the `other` holds now, however much of it is yet to be written."""
-        own, others = self._opening(path, now, _OPENING_RECORDS), []
+        own, others = self._opening(path, now, HEAD_RECORDS), []
         with suppress(Moved):
             others = self._opening(other.name, other, len(own))
         return checksum(own[: len(others)]) != checksum(others) or None
@@ -56,8 +57,14 @@ class Probe:
         with _opened(path, now) as file:
             while end < size and len(records) < count:
                 end = min(size, max(4 * end, _FIRST_LOOK_BYTES))
-                with closing(tail.frames(file, end)) as stream:
-                    records += islice((record for frames in stream for record in frames.records), count - len(records))
+                try:
+                    with closing(tail.frames(file, end)) as stream:
+                        found = (record for frames in stream for record in frames.records)
+                        records.extend(islice(found, count - len(records)))
+                except DataError:
+                    if not records:
+                        raise
+                    break  # The records before the fault are packed first, and then it is met again.
         return records
 
     def begins_with(self, path: str, now: InputPosition, packed: InputPosition) -> bool | None:

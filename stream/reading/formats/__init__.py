@@ -40,10 +40,12 @@ class BlankSpace:
         self._name = name
         self._bytes = 0
 
-    def count(self, chunk: bytes, *, is_blank: bool) -> None:
-        self._bytes = self._bytes + len(chunk) if is_blank else 0
+    def count(self, size: int, *, is_blank: bool) -> None:
+        self._bytes = self._bytes + size if is_blank else 0
         if self._bytes > _MOST_BLANK_BYTES:
-            raise DataError(f"more than {_MOST_BLANK_BYTES >> 20} MiB of blank space in a row", self._name)
+            raise DataError(
+                f"more than {_MOST_BLANK_BYTES >> 20} MiB of blank space in a row, or as much in empty rows", self._name
+            )
 
 
 class Table(NamedTuple):

@@ -43,7 +43,7 @@ class Lines:
 
     def feed(self, chunk: bytes, *, final: bool = False) -> str:
         text = self._decoder.decode(chunk, final)
-        self._blank.count(chunk, is_blank=not self._ink.search(text))
+        self._blank.count(len(chunk), is_blank=not self._ink.search(text))
         end = text.rfind("\n") + 1
         lines = ""
         if end:
@@ -132,5 +132,5 @@ class TextCutter:
         self._first, self._size, self._held = 0, 0, []
 
     def _too_large(self) -> BadRecord:
-        advice = "; --txt-record paragraph or line cuts a text file up" * (self._unit == "file")
+        advice = "; --txt-record paragraph or --txt-record line cuts a text file up" * (self._unit == "file")
         return BadRecord("too-large", too_large(self._limit).detail + advice)
