@@ -96,7 +96,7 @@ class Tracker:
             if self._skipped_crc != self._saved_crc or not columns_agree(self._skipped_columns, self._saved_columns):
                 raise self._changed()
             self.position = replace(self.position, column_crcs=self._skipped_columns)
-        if self._checksums and not self._sealed:
+        if self._checksums and not self._sealed and self.position.sample is None:
             self._head.extend(records)
             self.position = replace(self.position, head_crc=self._head.crc)
         if not self._records_seen:
