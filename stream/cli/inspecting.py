@@ -12,7 +12,7 @@ import numpy as np
 from stream.cli.charts import histogram, length_classes
 from stream.dataset.folder import Folder
 from stream.dataset.indexed import BinDataset
-from stream.dataset.outputs import bin_files, is_folder, parts_of
+from stream.dataset.outputs import SingleFile, bin_files, is_folder, parts_of
 from stream.errors import SettingsError, printable
 from stream.formats import FORMATS
 from stream.model.bins import Bin
@@ -40,14 +40,19 @@ def run_inspect(
         for problem in folder.problems:
             _warn(problem)
         files, manifest = parts_of(folder, split), folder.manifests[0]
-        pack_size = manifest.settings["pack_size"]
-        tally = _Tally(manifest.layout.shift, pack_size, has_fill=pack_size is not None)
+        tally = _Tally(
+            manifest.layout.shift, manifest.settings["pack_size"], has_fill=not manifest.layout.whole_records
+        )
         if manifest.tokenizer is not None and tokenizer is None:
             tokenizer, fingerprint = manifest.tokenizer.name, manifest.tokenizer.fingerprint
         eos, recipe_sources = manifest.settings["eos"], _recipe_sources(folder)
     else:
         files = bin_files(output, split, allow_unfinished=True)
-        tally = _Tally(FORMATS[files[0].format].shift, pack_size, has_fill=True)
+        layout = SingleFile.named(output).layout()
+        has_fill = not (layout and layout.whole_records)
+        tally = _Tally(
+            FORMATS[files[0].format].shift, pack_size or (layout.pack_size if layout else None), has_fill=has_fill
+        )
 
     picked = _picked(output, split, chosen)
     printer = _Printer(recipe_sources, coloured=sys.stdout.isatty())
@@ -70,17 +75,16 @@ def run_inspect(
 
 
 class _Tally:
-    """The totals and histograms. Without a `pack_size`, the fill is that of the widest bin."""
+    """The totals and histograms. The rows do not show their `pack_size`, since all may be far from full."""
 
     def __init__(self, shift: int, pack_size: int | None, *, has_fill: bool) -> None:
         self._shift, self._pack_size, self._has_fill = shift, pack_size, has_fill
         self._used: Counter[int] = Counter()
         self._lengths: Counter[int] = Counter()
-        self._trained = self._widest = 0
+        self._trained = 0
 
     def add(self, packed: Bin) -> None:
         self._used[int((packed.real_lengths - self._shift).sum())] += 1
-        self._widest = max(self._widest, int((packed.seq_lengths - self._shift).sum()))
         self._lengths.update(packed.real_lengths.tolist())
         self._trained += len(packed.input_ids) if packed.loss_mask is None else int(packed.loss_mask.sum())
 
@@ -92,9 +96,10 @@ class _Tally:
         scope = "The first " if has_more else ""
         counts = f"{self._lengths.total():,} sequences, {tokens:,} tokens, {self._trained / tokens:.1%} trained"
         click.echo(f"\n{scope}{self._used.total():,} bins: {counts}")
-        if self._has_fill:
-            size = self._pack_size or self._widest
-            histogram(f"Fill, of {size:,} slots", _fill_classes(self._used, size))
+        if self._has_fill and self._pack_size:
+            histogram(f"Fill, of {self._pack_size:,} slots", _fill_classes(self._used, self._pack_size))
+        elif self._has_fill:
+            histogram("Slots used in a bin; --pack-size shows the fill", length_classes(self._used))
         histogram("Sequence length", length_classes(self._lengths))
 
 

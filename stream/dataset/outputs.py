@@ -4,13 +4,15 @@ import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stream.dataset.folder import Folder
 from stream.errors import DataError, SettingsError, io_errors
-from stream.formats import files_of, format_of
-from stream.formats.reading import count_bins, open_blocks, read_errors, read_file
+from stream.formats import files_of, format_of, sums_of
+from stream.formats.reading import count_bins, open_blocks, read_errors, read_file, stored_layout
+from stream.model.layout import RowLayout
 from stream.settings import FormatName, PathLike
 from stream.storage.paths import STDIN, is_regular_or_new, is_url
 from stream.storage.ranges import Ranges, pinned_ranges
@@ -63,10 +65,13 @@ class SingleFile:
     def named(cls, name: str) -> "SingleFile":
         return cls(name, format_of(name) or ("megatron" if os.path.exists(f"{name}.idx") else "jsonl"))
 
-    @property
+    @cached_property
     def file_names(self) -> list[str]:
         folder, slash, base = self.name.rpartition("/")
-        return [folder + slash + file.name for file in files_of(self.format, Path(base))]
+        files, sums = (
+            [folder + slash + file.name for file in of(self.format, Path(base))] for of in (files_of, sums_of)
+        )
+        return files + list(filter(_exists, sums))
 
     def count(self) -> int:
         if is_url(self.name):
@@ -84,6 +89,10 @@ class SingleFile:
         with self.on_disk() as path:
             yield from read_file(self.format, path, self.name)
 
+    def layout(self) -> RowLayout | None:
+        """What a local file records of its rows."""
+        return stored_layout(self.format, Path(self.name)) if format_of(self.file_names[0]) else None
+
     def pinned(self) -> list[Ranges]:
         return [pinned_ranges(name) for name in self.file_names]
 
@@ -95,6 +104,13 @@ class SingleFile:
         folder, names = self.name.rpartition("/")[0], [name.rpartition("/")[2] for name in self.file_names]
         with io_errors(self.name, "read it"), open_store(folder).fetched(names) as paths:
             yield paths[0]
+
+
+def _exists(name: str) -> bool:
+    """A server may deny a file that it does not have."""
+    with suppress(OSError, DataError):
+        return pinned_ranges(name) is not None
+    return False
 
 
 BinFile = FolderPart | SingleFile

@@ -22,7 +22,7 @@ from stream.stored.state import TokenizerFacts
 
 log = logging.getLogger("stream")
 
-# A lone `.bin` of 16-bit ids tells only that its vocabulary is no larger. This size keeps the ids as narrow.
+# A bare `.bin` of 16-bit ids tells only that its vocabulary is no larger. This size keeps the ids as narrow.
 SHORT_IDS = 65_499
 
 
@@ -43,7 +43,7 @@ class PackedInput(Input):
     has_pieces: bool | None = None
     # It comes from a recipe that could read a source more than once.
     has_repeats: bool = False
-    # Of the ids of a lone, local `.bin`.
+    # Of the ids of a lone, local `.bin` that records no layout.
     id_bits: int | None = None
 
     @property
@@ -78,12 +78,20 @@ def list_with_packed(
     inputs = [kept for each in listed if (kept := found[each.name] if each.name in found else _single(each, names))]
     if listed and not inputs:
         raise DataError("this is no part of the data; name its folder", listed[0].name)
-    for each in (each for each in inputs if asks and isinstance(each, PackedInput)):
+    if asks:
+        _check_use(inputs, settings)
+    return inputs
+
+
+def _check_use(inputs: list[Input], settings: Settings) -> None:
+    packed = [each for each in inputs if isinstance(each, PackedInput)]
+    for each in packed:
         if each.split is None:
             refuse_parting(each.folder or each.name, each.has_pieces, settings)
         if not FORMATS[each.format].has_documents:
             refuse_scattering(each.folder or each.name, each.has_pieces, settings)
-    return inputs
+    for folder in dict.fromkeys(each.folder for each in packed if each.split and settings.validation):
+        _warn(f"{folder}: it keeps its own validation split, so --validation has no effect on it")
 
 
 def _by_folder(listed: list[Input]) -> dict[str, list[Input]]:
@@ -177,27 +185,28 @@ def _part(each: Input, folder: Folder, manifest: Manifest, part: Part, pieces: b
 
 
 def _single(each: Input, names: set[str]) -> Input | None:
-    """None for the index of a `.bin` that is listed too."""
+    """None for the index and the checksums of a `.bin` that is listed too."""
     format = format_of(each.name)
+    stem, _, suffix = each.name.rpartition(".")
+    if f"{stem}.bin" in names and (suffix == "sums" or (suffix == "idx" and _is_binary(each))):
+        return None
     if each.size is None or format is None:
         return each
-    if _is_binary(each):
-        if each.name.endswith(".idx") and f"{each.name[:-4]}.bin" in names:
-            return None
-        if getattr(each, "url", each.name) != each.name:  # It is fetched by its name, which leaves those out.
-            raise DataError(f"a {format} file cannot be read with a query or a password; download it first", each.name)
-        listed = {field.name: getattr(each, field.name) for field in fields(Input)}
-        if FORMATS[format].has_documents:
-            return PackedInput(**listed, format=format, masked=False, id_bits=_id_bits(each))
-        return PackedInput(**listed, format=format)
-    layout = None
-    if not is_url(each.name) and FORMATS[format].magic is None:
+    is_binary, layout = _is_binary(each), None
+    if is_binary and getattr(each, "url", each.name) != each.name:  # It is fetched by its name, which leaves those out.
+        raise DataError(f"a {format} file cannot be read with a query or a password; download it first", each.name)
+    if not is_url(each.name) and (is_binary or FORMATS[format].magic is None):
         with suppress(StreamError, OSError):  # Reading it says what is wrong, once its turn has come.
             layout = stored_layout(format, Path(each.name))
-    if layout is None:
+    if layout is None and not is_binary:
         return each
-    masked = None if layout.masked and layout.pads else layout.masked
-    return PackedInput(**vars(each), format=format, layout=layout, masked=masked)
+    listed = {field.name: getattr(each, field.name) for field in fields(Input)}
+    if FORMATS[format].has_documents:
+        return PackedInput(
+            **listed, format=format, layout=layout, masked=False, id_bits=None if layout else _id_bits(each)
+        )
+    masked = None if layout is None or (layout.masked and layout.pads) else layout.masked
+    return PackedInput(**listed, format=format, layout=layout, masked=masked)
 
 
 def _is_binary(each: Input) -> bool:

@@ -114,7 +114,7 @@ class RowUnpacker:
 
 
 def sequences_of(packed: "Bin", *, masked: bool) -> list[PackedSequence]:
-    """Without their padding. One whose tokens are all trained has no mask, so it may be split like any text."""
+    """Without their padding."""
     sequences, start = [], 0
     sources: Sequence[Source | None] = packed.sources or [None] * len(packed.seq_lengths)
     for length, real, source in zip(packed.seq_lengths.tolist(), packed.real_lengths.tolist(), sources, strict=True):

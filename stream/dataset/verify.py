@@ -6,12 +6,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from stream.dataset.folder import Folder, folder_at
+from stream.dataset.folder import Folder, folder_at, home_of
 from stream.dataset.outputs import BinFile, FolderPart, SingleFile
 from stream.errors import DataError, io_errors
-from stream.formats import format_of
 from stream.formats.counts import Counts
-from stream.formats.reading import stored_layout
 from stream.model.bins import Bin, Bins
 from stream.model.layout import RowLayout
 from stream.model.stats import Stats
@@ -19,6 +17,7 @@ from stream.packing.accounting import nothing_packed
 from stream.settings import LARGEST_ID
 from stream.storage.inputs import PART_NAME
 from stream.stored.manifest import PART_STARTS, Manifest, Part
+from stream.stored.parts import visible_sizes
 
 
 def find_faults(folder: Folder) -> Iterator[str]:
@@ -37,7 +36,7 @@ def find_faults(folder: Folder) -> Iterator[str]:
             yield f"{folder.location}: {nothing_packed(total, None)}"
         # Only now: while a run goes on, a part appears a moment before the manifest lists it.
         with io_errors(folder.location, "read it"):
-            present = {name for name in folder.store.sizes() if name.startswith(PART_STARTS)}
+            present = {name for name in visible_sizes(folder.store) if name.rpartition("/")[2].startswith(PART_STARTS)}
         for name in sorted(present - {file.name for _, part in folder.parts() for file in part.files}):
             yield f"{folder.location}/{name}: no manifest lists this part"
     yield from (f"{folder.location}: {problem}" for problem in folder.problems)
@@ -48,7 +47,7 @@ def check_file(name: str) -> tuple[Counts, bool]:
     file = SingleFile.named(name)
     if found := _as_part(file.file_names[0]):
         return _check_part(*found), True
-    layout = stored_layout(file.format, Path(name)) if format_of(name) else None
+    layout = file.layout()
     counts = _counted(file, layout or RowLayout(LARGEST_ID), None)
     if not counts.bins:
         raise DataError("it holds no bins", name)
@@ -57,9 +56,9 @@ def check_file(name: str) -> tuple[Counts, bool]:
 
 def _as_part(name: str) -> tuple[Folder, Manifest, Part] | None:
     location, _, base = name.rpartition("/")
-    if PART_NAME.match(base) and (folder := folder_at(location or ".")):
+    if PART_NAME.match(base) and (folder := folder_at(home_of(location or "."))):
         for manifest, part in folder.parts():
-            if any(file.name == base for file in part.files):
+            if any(Path(file.name).name == base for file in part.files):
                 return folder, manifest, part
         raise DataError("no manifest lists this part", name)
     return None

@@ -5,6 +5,7 @@
 | `Writer(path, layout)`   | always       | a `Writer`                                                  |
 | `blocks(files, index)`   | `has_blocks` | `reading.Blocks`, or None for a file that must be streamed  |
 | `scan(path)`             | `has_blocks` | an `Index` for a file that was written without one, or None |
+| `layout_in(path)`        | no blocks    | the layout that the file records, or None                   |
 | `stream(path)`           | `can_stream` | the bins, from the first                                    |
 | `count(path)`            | `can_stream` | their number, without decoding them                         |
 """
@@ -36,9 +37,11 @@ class Format(NamedTuple):
     needs_arrow: bool = False
     # It stores documents of bare tokens, so it has no padding or sources, and needs no pack size.
     has_documents: bool = False
-    # What its trainer would get wrong about a folder of two splits.
-    split_advice: str | None = None
-    # Its files have no room for checksums, so a folder's part has them in one more file, with this suffix.
+    # Its trainer takes all the files of a folder, so the validation split has a folder of its own.
+    reads_whole_folder: bool = False
+    # Its trainer takes one file for each split.
+    reads_one_file: bool = False
+    # Its files have no room for checksums, so those are in one more file, with this suffix.
     sums_suffix: str | None = None
     # How its bins are read back: by blocks, in any order, or from the start. It needs at least one of the two.
     has_blocks: bool = True
@@ -56,7 +59,7 @@ FORMATS: dict[FormatName, Format] = {
         shift=1,
         has_nemo_metadata=True,
         needs_arrow=True,
-        split_advice="given the folder, Bridge trains on both splits; give it part-*.parquet and validation-*.parquet",
+        reads_whole_folder=True,
     ),
     "parquet": Format(r"\.(parquet|pq)$", (".parquet",), needs_arrow=True),
     "megatron": Format(r"\.(bin|idx)$", (".bin", ".idx"), has_documents=True, sums_suffix=".sums", magic=b""),
@@ -68,7 +71,7 @@ FORMATS: dict[FormatName, Format] = {
         has_blocks=False,
         can_stream=True,
         magic=b"\x93NUMPY",
-        split_advice="NeMo reads one file for each split, so --part-bins must be large enough for all bins",
+        reads_one_file=True,
     ),
 }
 
@@ -129,6 +132,12 @@ def files_of(format: FormatName, path: Path) -> list[Path]:
         return [path]
     prefix = path.stem if format_of(path.name) == format else path.name
     return [path.with_name(prefix + suffix) for suffix in suffixes]
+
+
+def sums_of(format: FormatName, path: Path) -> list[Path]:
+    """The file of checksums that goes with those, if the format has one. Another program's output lacks it."""
+    suffix = FORMATS[format].sums_suffix
+    return [files_of(format, path)[0].with_suffix(suffix)] if suffix else []
 
 
 def open_writer(format: FormatName, path: Path, layout: RowLayout) -> Writer:

@@ -80,7 +80,7 @@ class Writer:
 
 
 def blocks(files: list[Ranges], index: Index | None) -> Blocks:
-    """Only a folder's part has a third file, with its sums."""
+    """Any third file has its sums."""
     return _Documents(files, decode_index(files[2].read(0, files[2].size)) if len(files) > 2 else index)
 
 
@@ -99,12 +99,14 @@ class _Documents:
         if self._table.is_remote and self._table.size <= _HELD_INDEX_BYTES:
             self._table = InMemory(self._table.read(0, self._table.size))
             self.weight += self._table.size
-        magic, _, code, self._sequences, bounds = _HEADER.unpack(self._table.read(0, _HEADER.size))
+        magic, version, code, self._sequences, bounds = _HEADER.unpack(self._table.read(0, _HEADER.size))
         size = _HEADER.size + 12 * self._sequences + 8 * bounds
-        if magic != _MAGIC or code not in _TYPES or not bounds or self._table.size != size:
+        if (magic, version) != (_MAGIC, 1) or code not in _TYPES or not bounds or self._table.size != size:
             raise ValueError("its index is damaged, or not of a kind that streampack writes")
         self._type = np.dtype(_TYPES[code])
         self.bins = bounds - 1
+        if index and len(index.crcs) != 4 * self.bins:
+            raise ValueError("its .sums file is that of other tokens")
         if self._bounds(0, 1) + self._bounds(self.bins, 1) != [0, self._sequences]:
             raise ValueError("its index is damaged")
         if self.bins:  # Its last bin shows whether the two files belong together.

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from stream.errors import DataError, Stopped, StreamError, io_errors
-from stream.formats import FORMATS, files_of, module_of
+from stream.formats import FORMATS, files_of, module_of, sums_of
 from stream.model.layout import RowLayout
 from stream.settings import FormatName
 from stream.storage.ranges import Ranges, read_at, require_within
@@ -83,10 +83,12 @@ def count_bins(format: FormatName, path: Path, name: str) -> int:
 
 
 def stored_layout(format: FormatName, path: Path) -> RowLayout | None:
-    """The layout in a file's index. Only `.jsonl.zst` and Parquet have one, and not from the first release."""
-    if FORMATS[format].sums_suffix or not path.is_file():
+    """The layout that is stored with a file's checksums. JSONL has none without zstd, nor has every older file."""
+    if not files_of(format, path)[0].is_file():
         return None
     with read_errors(format, str(path)), open_files(format, path) as files:
+        if not FORMATS[format].has_blocks:
+            return cast(RowLayout | None, module_of(format).layout_in(path))
         blocks = open_blocks(format, files)
     return blocks.index.layout if blocks and blocks.index else None
 
@@ -120,7 +122,7 @@ def open_files(format: FormatName, path: Path) -> Iterator[list[Ranges]]:
     """The files of one output, held open, so that a pass over them goes on even if they are replaced or removed."""
     with ExitStack() as held:
         files: list[Ranges] = []
-        for each in files_of(format, path):
+        for each in [*files_of(format, path), *filter(Path.exists, sums_of(format, path))]:
             if not stat.S_ISREG(each.stat().st_mode):  # To open a named pipe and close it would end its writer.
                 raise OSError("it is not a regular file")
             descriptor = held.enter_context(each.open("rb", 0)).fileno()

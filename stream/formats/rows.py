@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from stream.errors import DataError
-from stream.model.bins import Bin, Bins, masked_ids, offsets
+from stream.model.bins import Bin, Bins, labels_of, offsets
 from stream.model.layout import RowLayout
 from stream.model.records import IGNORED_LABEL
 from stream.model.sources import Source, source_of, stored_source
@@ -48,7 +48,7 @@ def trl_columns(bins: Bins, layout: RowLayout) -> dict[str, Column]:
     tokens = bins.token_bounds()
     columns = {"input_ids": Column(bins.input_ids, tokens), "seq_lengths": Column(bins.seq_lengths, bins.bounds)}
     if layout.masked:
-        columns["labels"] = Column(masked_ids(bins.input_ids, bins.loss_mask), tokens)
+        columns["labels"] = Column(labels_of(bins), tokens)
     return columns | _extras(bins, layout)
 
 

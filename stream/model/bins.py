@@ -44,15 +44,13 @@ class Bin:
     @property
     def labels(self) -> Ints:
         """Unshifted, with -100 where there is no loss. That includes each sequence's first token."""
-        labels = masked_ids(self.input_ids, self.loss_mask)
-        labels[self.cu_seqlens[:-1]] = IGNORED_LABEL
-        return labels
+        return labels_of(self)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain lists, as in a row of JSONL: with `labels` if there is a mask, and `real_lengths` if padding."""
         row: dict[str, Any] = {"input_ids": self.input_ids.tolist(), "seq_lengths": self.seq_lengths.tolist()}
         if self.loss_mask is not None:
-            row["labels"] = masked_ids(self.input_ids, self.loss_mask).tolist()
+            row["labels"] = self.labels.tolist()
         if not np.array_equal(self.real_lengths, self.seq_lengths):
             row["real_lengths"] = self.real_lengths.tolist()
         if self.sources is not None:
@@ -68,6 +66,13 @@ def offsets(lengths: NDArray[np.integer]) -> NDArray[np.int64]:
 
 def masked_ids(ids: Ints, mask: Mask | None) -> Ints:
     return ids.copy() if mask is None else np.where(mask, ids, np.int32(IGNORED_LABEL))
+
+
+def labels_of(bins: "Bin | Bins") -> Ints:
+    """A trainer shifts the whole row, and would predict a sequence's first token from the end of the one before."""
+    labels = masked_ids(bins.input_ids, bins.loss_mask)
+    labels[offsets(bins.seq_lengths)[:-1]] = IGNORED_LABEL
+    return labels
 
 
 @dataclass(frozen=True, eq=False)

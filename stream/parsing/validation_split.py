@@ -21,7 +21,7 @@ from stream.settings import Settings
 
 def held_out_by_field(batch: Batch[Raw], before: Batch[Raw], settings: Settings) -> Batch[Raw]:
     """Marks raw records, since parsing drops other fields. `before` is the batch as it was before `--prepare`."""
-    if not settings.validation or (path := settings.validation_field) is None:
+    if not settings.validation or batch.has_split or (path := settings.validation_field) is None:
         return batch
     keys, records = {}, list(batch.records)
     for place, (line, raw, original) in enumerate(zip(batch.lines, batch.records, before.records, strict=True)):
@@ -36,10 +36,10 @@ def held_out_by_field(batch: Batch[Raw], before: Batch[Raw], settings: Settings)
 
 def with_held_out(batch: Batch[Any], settings: Settings) -> Batch[Any]:
     """Parsed records, with the held-out lines marked. After the first epoch, those are passed over and not counted."""
-    if not settings.validation or not batch.records:
+    if not (settings.validation or batch.has_split) or not batch.records:
         return batch
     held = batch.held_out
-    if settings.validation_field is None:
+    if settings.validation_field is None and not batch.has_split:
         keys = map(_whole if settings.validation_by else _subject, batch.records)
         held = _chosen(zip(batch.lines, keys, strict=True), settings)
     if batch.origin is None or not batch.origin.epoch:

@@ -31,7 +31,9 @@ class PackedSequence(bytes):
         return sequence
 
     def tokens(self) -> Tokens:
-        return Tokens(self[: self.length * ID_BYTES], self[self.length * ID_BYTES :] or None)
+        """Stored labels hide every first token. A sequence that has no other hidden is a text, and may be split."""
+        mask = self[self.length * ID_BYTES :]
+        return Tokens(self[: self.length * ID_BYTES], mask if 0 in mask[1:] else None)
 
     def fields(self) -> dict[str, Any]:
         """As a record of ids, for `--prepare`."""

@@ -4,15 +4,16 @@ import inspect
 import logging
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, aclosing
+from contextlib import AbstractContextManager, aclosing, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import anyio.from_thread
 
-from stream.errors import SettingsError, worded
-from stream.formats import FORMATS, layout_for
+from stream.errors import SettingsError
+from stream.formats import layout_for
 from stream.model.stats import Stats
 from stream.planning.plan import make_plan, refuse_without_folder
 from stream.planning.source import Earlier
@@ -22,12 +23,15 @@ from stream.running.host import Host
 from stream.running.pump import AHEAD_BYTES
 from stream.running.run import Run
 from stream.running.state import State
+from stream.running.trainer_checks import refuse_repeats, warn_of_several_parts
 from stream.settings import PathLike, Settings
 from stream.storage.listing import is_queue
 from stream.storage.paths import is_regular_or_new
 from stream.writing.claim import claim_folder, folder_settings
+from stream.writing.commit import lost_part
 from stream.writing.file import open_output, output_paths, with_format
 from stream.writing.folder import FolderOutput
+from stream.writing.remaking import Remaker, can_remake, damaged_among
 
 log = logging.getLogger("stream")
 
@@ -46,6 +50,7 @@ def run_to_file(source: Any, settings: Settings, output: PathLike | None, host: 
     if settings.rejects is not None and Path(settings.rejects).resolve() in map(Path.resolve, paths):
         raise SettingsError("--rejects names the output itself")
     run = Run(make_plan(source, settings, (*paths, *host.protected_paths)), host)
+    refuse_repeats(run.plan)
     state = State(run)
     _write(run, state, partial(open_output, output, settings, lambda: host.stop.is_set))
     return state.stats
@@ -56,16 +61,27 @@ def run_to_folder(source: Any, settings: Settings, out_dir: PathLike, host: Host
     if host.on_commit is not None and not (is_queue(source) and callable(host.on_commit)):
         raise SettingsError("on_commit must be a function, and needs a source that is a function of a cursor")
     settings = folder_settings(settings)
-    if settings.validation and (advice := FORMATS[settings.format or "jsonl"].split_advice):
-        log.warning("%s", worded(advice))
     reports = [os.fspath(path) for path in (settings.rejects, *host.protected_paths) if path is not None]
     with claim_folder(out_dir, settings, reports, lambda: host.stop.is_set) as folder:
-        earlier = Earlier(saved := folder.saved(), folder.siblings, folder.offered)
-        plan = make_plan(source, settings, (folder.location, *host.protected_paths), earlier, host.date)
+        saved, protected = folder.saved(), (folder.location, *host.protected_paths)
+        earlier = Earlier(saved, folder.siblings, folder.offered, keeps_splits=not folder.is_of_earlier_release)
+        plan = make_plan(source, settings, protected, earlier, host.date)
+        if earlier.ledger is None or settings.append:
+            refuse_repeats(plan)
+        # An append may be one of many a day, and should not cost as much as the folder is large.
+        old_parts = list(saved.parts) if saved and not settings.append else []
         run = Run(plan, host, resumable=True)
         state = State(run, folder.buffers(settings.rejects))
         output = FolderOutput(folder, plan.settings, plan.schedule, state, partial(_acknowledge, host))
         _write(run, state, lambda: output, _FOLDER_LOOKAHEAD_BYTES)
+        if damaged := damaged_among(old_parts, folder, lambda: host.stop.is_set):
+            if not can_remake(plan.schedule, settings):
+                raise lost_part(f"{folder.location}/{damaged[0].files[0].name}")
+            anew = replace(earlier, saved=None, siblings=[folder.manifest])  # As one more shard would begin.
+            run = Run(make_plan(source, replace(settings, rejects=None), protected, anew), host)
+            remaker = Remaker(folder, damaged)
+            _write(run, State(run), lambda: closing(remaker), until=lambda: remaker.is_done)
+    warn_of_several_parts(folder.manifest)
     if saved is not None and plan.schedule.is_finished:  # The run read only the inputs that might have changed.
         log.info("%s is already finished%s", folder.location, ", and no input is new" * settings.append)
         return saved.stats
@@ -77,12 +93,17 @@ def run_to_folder(source: Any, settings: Settings, out_dir: PathLike, host: Host
 
 
 def _write(
-    run: Run, state: State, output: Callable[[], AbstractContextManager[stages.Output]], lookahead: int = AHEAD_BYTES
+    run: Run,
+    state: State,
+    output: Callable[[], AbstractContextManager[stages.Output]],
+    lookahead: int = AHEAD_BYTES,
+    until: Callable[[], bool] = lambda: False,
 ) -> None:
     async def consume(chain: Chain) -> None:
         async with aclosing(stages.write(chain.bins(state, lookahead), output, run.host)) as written:
             async for _ in written:
-                pass
+                if until():
+                    return
 
     drive(run, consume)
 

@@ -52,7 +52,7 @@ class Names(NamedTuple):
         return f"{PART_PREFIXES[split]}{self.tag}-{number:05d}"
 
     def is_part(self, name: str) -> bool:
-        return re.match(rf"(part|validation){self.tag}-\d+\.", name) is not None
+        return re.match(rf"({SPLIT_FOLDER}/)?(part|validation){self.tag}-\d+\.", name) is not None
 
     @classmethod
     def of_manifest(cls, name: str) -> "Names | None":

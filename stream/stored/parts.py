@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from stream.errors import DataError, io_errors
 from stream.formats.reading import read_file
 from stream.settings import FormatName
 from stream.storage.store import Store
-from stream.stored.manifest import Part, StoredFile
+from stream.stored.manifest import SPLIT_FOLDER, Part, StoredFile
 
 if TYPE_CHECKING:
     from stream.model.bins import Bin
@@ -45,6 +45,15 @@ class Digest:
         while data := file.read(_STEP_BYTES):
             self._hash.update(data)
             self._size += len(data)
+
+
+def visible_sizes(store: Store) -> dict[str, int]:
+    """The entries of a folder wherever parts may lie, by the names that a manifest would give them."""
+    sizes = store.sizes()
+    if SPLIT_FOLDER in sizes:
+        with suppress(NotADirectoryError):
+            sizes |= {f"{SPLIT_FOLDER}/{name}": size for name, size in store.sizes(SPLIT_FOLDER).items()}
+    return sizes
 
 
 @contextmanager

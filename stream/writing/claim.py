@@ -11,15 +11,15 @@ from pathlib import Path
 import msgspec
 
 from stream.errors import ResumeError, SettingsError, io_errors
-from stream.formats import layout_for, require_library
+from stream.formats import FORMATS, layout_for, require_library
 from stream.packing.binning import OpenBins
 from stream.settings import DEFAULTS, PathLike, Settings
 from stream.storage.paths import PRIVATE_FOLDER
 from stream.storage.store import Store, open_store
 from stream.stored.codec import decode_manifest
-from stream.stored.journal import read_history
+from stream.stored.journal import read_history, read_manifests
 from stream.stored.manifest import MANIFEST_NAME, PART_STARTS, Manifest, Names
-from stream.stored.state import Buffers, as_begun, changes_since, default_part_bins, with_remedies
+from stream.stored.state import ONE_PART, Buffers, as_begun, changes_since, default_part_bins, with_remedies
 from stream.writing.commit import Committer
 from stream.writing.sightings import Sightings
 
@@ -30,7 +30,8 @@ _SHARED_NAMES = re.compile(
 
 def folder_settings(settings: Settings) -> Settings:
     """`settings` with the defaults of a folder filled in."""
-    part_bins = settings.part_bins or (settings.pack_size and default_part_bins(settings.pack_size))
+    part_bins = settings.part_bins or (ONE_PART if FORMATS[settings.format or "jsonl"].reads_one_file else None)
+    part_bins = part_bins or (settings.pack_size and default_part_bins(settings.pack_size))
     shard = settings.shard if settings.share[1] > 1 else None
     settings = replace(settings, format=settings.format or "jsonl", part_bins=part_bins, shard=shard)
     layout_for(settings)
@@ -51,6 +52,17 @@ class ClaimedFolder:
     sightings: Sightings
     # The options that bad records have offered to any shard.
     offered: list[str]
+
+    @property
+    def manifest(self) -> Manifest:
+        """That of the last commit, once there has been one."""
+        assert self.committer.last
+        return self.committer.last.manifest
+
+    @property
+    def is_of_earlier_release(self) -> bool:
+        begun = [self.committer.last.manifest] if self.committer.last else self.siblings
+        return any(each.implied for each in begun)
 
     def saved(self) -> Manifest | None:
         """The manifest to go on from."""
@@ -84,6 +96,7 @@ def claim_folder(
         with io_errors(location, "write to it"):
             store = open_store(location, stopping)
             _refuse_foreign(store, location, names, reports)
+            _refuse_more_parts(store, location, settings)
             scratch = stack.enter_context(store.claim(names.private))
             committer = Committer(store, location, names)
             # Other shards' manifests are read only as far as they are needed, and once.
@@ -127,6 +140,17 @@ def _manifests(store: Store, location: str, names: Names) -> Iterator[Manifest]:
     for other in filter(None, map(Names.of_manifest, sorted(store.sizes()))):
         if other != names and (history := read_history(store, location, other)):
             yield history.manifest
+
+
+def _refuse_more_parts(store: Store, location: str, settings: Settings) -> None:
+    """These would leave NeMo a piece of the data. A folder that an earlier release began has several parts anyway."""
+    causes = {"--shard": settings.shard, "--append": settings.append, "--max-wait": settings.max_wait is not None}
+    cause = next((name for name, is_given in causes.items() if is_given), None)
+    is_one = settings.part_bins == ONE_PART and FORMATS[settings.format or "jsonl"].reads_one_file
+    begun = read_manifests(store, location).values() if cause and is_one else ()
+    if cause and is_one and all(each.settings["part_bins"] == ONE_PART for each in begun):
+        choices = "pack in another format and then pack that folder to nemo, or choose several with --part-bins"
+        raise SettingsError(f"NeMo reads one file for each split, and {cause} makes several; {choices}")
 
 
 def _refuse_foreign(store: Store, location: str, names: Names, reports: list[str]) -> None:

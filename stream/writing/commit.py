@@ -13,7 +13,7 @@ from stream.stored.buffers import read_buffers, write_buffers
 from stream.stored.codec import damaged, decode_checkpoint, encode_checkpoint, encode_manifest
 from stream.stored.journal import digest_of, read_history, read_manifests
 from stream.stored.manifest import Checkpoint, Manifest, Names, Part, Split, StoredFile
-from stream.stored.parts import Digest, checked_files
+from stream.stored.parts import Digest, checked_files, visible_sizes
 from stream.stored.state import Buffers
 from stream.threads import Pacer
 from stream.writing.counting import CountingWriter
@@ -25,7 +25,7 @@ _CARD_WITH_VALIDATION = b"""configs:
 - config_name: default
   data_files:
   - {split: train, path: part-*}
-  - {split: validation, path: validation-*}
+  - {split: validation, path: %s-*}
 """
 # A manifest of up to so many parts and inputs is written at each commit, and a larger one in this share of the time.
 _FEW_ENTRIES = 100
@@ -76,12 +76,12 @@ class Committer:
         except DataError as error:
             raise ResumeError(f"the checkpoint is damaged: {error}") from error
 
-    def tidy(self, scratch: Path) -> None:
+    def tidy(self, scratch: Path, *, can_remake: bool) -> None:
         """Finish the last commit, in the newest format, and remove what came after it."""
         store, names, last = self._store, self._names, self.last
         kept = {"lock", "checkpoint.json"}
         if last is None:  # In an object store, a run that is being started afresh may have left an uncommitted part.
-            for name in filter(names.is_part, store.sizes()):
+            for name in filter(names.is_part, visible_sizes(store)):
                 store.remove(name)
         else:
             if self._inline_buffers is not None:
@@ -90,10 +90,10 @@ class Committer:
                 self._commit_whole(last)
                 kept |= {Path(names.sightings).name, *_private_files(last)}
             expected = {file.name: file.bytes for part in last.manifest.parts for file in part.files}
-            visible = store.sizes()
+            visible = visible_sizes(store)
             for name, size in expected.items():
-                if visible.get(name) != size:
-                    raise ResumeError(f"{self._location}/{name}: this committed part is missing or has changed size")
+                if visible.get(name) != size and not can_remake:
+                    raise lost_part(f"{self._location}/{name}")
             for name in visible:
                 if names.is_part(name) and name not in expected and not last.manifest.complete:
                     store.remove(name)
@@ -101,11 +101,14 @@ class Committer:
         for name in store.sizes(names.private).keys() - kept:
             store.remove(f"{names.private}/{name}")
 
-    def stage(self, writer: CountingWriter, digest: Digest, split: Split, *, private: bool = False) -> Part:
-        """`digest` is that of the first file."""
+    def stage(
+        self, writer: CountingWriter, digest: Digest, split: Split, folder: str = "", *, private: bool = False
+    ) -> Part:
+        """`digest` is that of the first file, and `folder` the start of their names."""
         files = [digest.describe(writer.files[0]), *(Digest().describe(path) for path in writer.files[1:])]
-        for path in writer.files:
-            self._store.stage(path, f"{self._names.private}/{path.name}" if private else path.name)
+        files = [replace(file, name=folder + file.name) for file in files]
+        for path, file in zip(writer.files, files, strict=True):
+            self._store.stage(path, f"{self._names.private}/{file.name}" if private else file.name)
         return Part(files=files, split=split, index_crc=writer.index_crc, **msgspec.structs.asdict(writer.counts))
 
     def stage_buffers(self, buffers: Buffers, scratch: Path) -> StoredFile:
@@ -164,7 +167,7 @@ class Committer:
             for file in part.files:
                 self._store.reveal(file.name)
             if part.split == "validation" and self._card == _CARD:  # `datasets` refuses a split without files.
-                self._card = self._write_card(_CARD_WITH_VALIDATION)
+                self._card = self._write_card(_CARD_WITH_VALIDATION % part.files[0].name.partition("-")[0].encode())
         self._revealed = len(checkpoint.manifest.parts)
 
     def _write_card(self, card: bytes) -> bytes:
@@ -186,6 +189,11 @@ class Committer:
         if files := {part.files[0].name: part for each in manifests for part in each.parts}:
             size = manifests[0].layout.pack_size
             self._store.replace(metadata_name(size, tag), encode_metadata(files, size))
+
+
+def lost_part(name: str, cause: str = "this run cannot read all its records again") -> ResumeError:
+    advice = "restore it from a copy, or pack into a new folder"
+    return ResumeError(f"{name}: this part is missing or damaged, and {cause}; {advice}")
 
 
 def _private_files(checkpoint: Checkpoint) -> set[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stream.errors import io_errors
-from stream.formats import FORMATS, Writer, files_of, open_writer
+from stream.formats import FORMATS, Writer, files_of, open_writer, sums_of
 from stream.formats.counts import Counts
 from stream.model.layout import RowLayout
 from stream.settings import FormatName
@@ -18,14 +18,13 @@ if TYPE_CHECKING:
 class CountingWriter:
     """One output's files, opened at the first bins since only then is their layout known."""
 
-    def __init__(self, format: FormatName, path: Path, name: object, *, is_part: bool = False) -> None:
-        self.files = files_of(format, path)
+    def __init__(self, format: FormatName, path: Path, name: object) -> None:
+        self.files = files_of(format, path) + sums_of(format, path)
         self.index_crc: int | None = None
         self._sums: Sums | None = None
-        if is_part and (suffix := FORMATS[format].sums_suffix):
+        if FORMATS[format].sums_suffix:
             from stream.formats import sums
 
-            self.files.append(path.with_suffix(suffix))
             self._sums = sums.Sums()
         self.counts = Counts()
         self._format = format

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stream.errors import DataError, SettingsError, io_errors
-from stream.formats import FORMATS, files_of, format_of, layout_for, require_library
+from stream.formats import FORMATS, files_of, format_of, layout_for, require_library, sums_of
 from stream.formats.counts import Counts
 from stream.formats.nemo_metadata import encode_metadata, metadata_name
 from stream.settings import PathLike, Settings
@@ -40,7 +40,10 @@ def with_format(settings: Settings, output: PathLike | None) -> Settings:
 
 
 def output_paths(output: PathLike | None, settings: Settings) -> list[Path]:
-    return [Path("/dev/stdout")] if output is None else files_of(settings.format or "jsonl", Path(output))
+    if output is None:
+        return [Path("/dev/stdout")]
+    format, path = settings.format or "jsonl", Path(output)
+    return files_of(format, path) + sums_of(format, path)
 
 
 def require_write_access(path: PathLike) -> None:
@@ -66,7 +69,7 @@ class FileOutput:
         self._scratch: Path | None = None
         self._stopping = stopping
         target = Path(self._name)
-        self._targets = files_of(self._format, target)
+        self._targets = output_paths(target, settings)
         self._folder = self._name.rpartition("/")[0] if self._is_remote else os.fspath(target.parent)
         with io_errors(self._name, "write it"):
             if self._is_remote:

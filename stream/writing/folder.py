@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 import msgspec
 
 from stream.errors import DataError, ResumeError, Stopped, StreamError, io_errors
-from stream.formats import layout_for
+from stream.formats import FORMATS, layout_for
 from stream.model.positions import InputPosition
 from stream.reading.queues import cursor_of
 from stream.reading.schedule import Schedule
@@ -19,6 +19,7 @@ from stream.stored.manifest import PART_PREFIXES, Checkpoint, Manifest, Part
 from stream.stored.state import PART_TOKENS, Ledger, RunState, remedies_offered_by
 from stream.writing.claim import ClaimedFolder
 from stream.writing.open_part import OpenPart
+from stream.writing.remaking import can_remake
 
 if TYPE_CHECKING:
     from stream.model.bins import Bins
@@ -64,7 +65,10 @@ class FolderOutput:
         self._is_finished = schedule.is_finished
         self._is_followed = schedule.growing and not schedule.is_finished
         self._staged: list[Part] = []
-        self._open = {split: OpenPart(folder, settings.format, split) for split in PART_PREFIXES}
+        # The parts of one split stay together, where an earlier release has begun to put them.
+        is_apart = FORMATS[settings.format].reads_whole_folder and not folder.is_of_earlier_release
+        self._open = {split: OpenPart(folder, settings.format, split, is_apart=is_apart) for split in PART_PREFIXES}
+        self._can_remake = can_remake(schedule, settings)
         self._layout = layout_for(settings)
         # The first commit holds no record, so that an input which then fails can still be withdrawn.
         last = self._committer.last
@@ -85,7 +89,7 @@ class FolderOutput:
         if last is None and folder.siblings and (differences := folder.siblings[0].differences(ledger)):
             raise ResumeError(f"{folder.location}: this shard does not match the others in the folder: {differences}")
         with self._changing():
-            self._committer.tidy(folder.scratch)
+            self._committer.tidy(folder.scratch, can_remake=self._can_remake)
             if self._start is not None:
                 (start, indices), self._start = self._start, None
                 start.ledger.tokenizer = ledger.tokenizer

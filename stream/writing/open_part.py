@@ -8,7 +8,7 @@ from stream.formats import FORMATS
 from stream.formats.counts import Counts
 from stream.model.layout import RowLayout
 from stream.settings import FormatName
-from stream.stored.manifest import Part, Split
+from stream.stored.manifest import SPLIT_FOLDER, Part, Split
 from stream.stored.parts import Digest, read_part
 from stream.writing.claim import ClaimedFolder
 from stream.writing.counting import CountingWriter
@@ -20,10 +20,11 @@ if TYPE_CHECKING:
 class OpenPart:
     """It is the next after those that are committed, and `stage` makes it the one after that."""
 
-    def __init__(self, folder: ClaimedFolder, format: FormatName, split: Split) -> None:
+    def __init__(self, folder: ClaimedFolder, format: FormatName, split: Split, *, is_apart: bool) -> None:
         self._folder = folder
         self._format = format
         self._split = split
+        self._subfolder = f"{SPLIT_FOLDER}/" if is_apart and split != "train" else ""
         last = folder.committer.last
         self._number = sum(part.split == split for part in last.manifest.parts) if last else 0
         self._begin()
@@ -38,7 +39,7 @@ class OpenPart:
 
     def stage(self, layout: RowLayout) -> Part:
         self._writer.finish(layout)
-        part = self._folder.committer.stage(self._writer, self._digest, self._split)
+        part = self._folder.committer.stage(self._writer, self._digest, self._split, self._subfolder)
         self._number += 1
         self._begin()
         return part
@@ -75,5 +76,5 @@ class OpenPart:
     def _begin(self) -> None:
         folder = self._folder
         name = folder.names.part(self._number, self._split) + FORMATS[self._format].part_suffixes[0]
-        self._writer = CountingWriter(self._format, folder.scratch / name, f"{folder.location}/{name}", is_part=True)
+        self._writer = CountingWriter(self._format, folder.scratch / name, f"{folder.location}/{self._subfolder}{name}")
         self._digest = Digest()

@@ -1,6 +1,7 @@
 """A packed file or folder is packed again with no tokenizer, and gives what the records themselves would."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from itertools import islice
@@ -101,7 +102,7 @@ def test_the_new_folder_knows_the_tokenizer_and_pads_as_the_first_did():
     assert manifest("b")["layout"]["vocab_size"] == manifest("a")["layout"]["vocab_size"] == 257
     assert manifest("b")["tokenizer"]["fingerprint"] == manifest("a")["tokenizer"]["fingerprint"]
     assert {id for each in stream.BinReader("b") for id in each.input_ids[each.real_lengths.sum() :]} == {256}
-    assert "⟦0 <|endoftext|>⟧" in run("inspect", "b", "-n", 99).stdout.decode()
+    assert "\n0⟦ <|endoftext|>⟧" in run("inspect", "b", "-n", 99).stdout.decode()
     assert run("verify", "b").returncode == 0
 
 
@@ -159,6 +160,10 @@ def test_short_ids_are_not_mixed_with_those_of_a_large_vocabulary():
     words.save("large.json")
     large = {"tokenizer": "large.json", "eos": "1"}
     file(name="short.bin"), file(name="wide.bin", **large), file(name="wide.parquet", **large)
+    with pytest.raises(stream.DataError, match=r"short\.bin has a vocabulary of 257, and wide\.bin of 70,000"):
+        list(stream.pack("*.bin", pack_size=64))
+    for name in ("short.sums", "wide.sums"):  # Megatron's own script makes none.
+        Path(name).unlink()
     for inputs in (["short.bin", "wide.bin"], ["wide.parquet", "short.bin"]):
         with pytest.raises(
             stream.DataError, match=r"short\.bin has the 16-bit ids .* wide\.\w+ has (32-bit|.* 70,000)"
@@ -211,8 +216,6 @@ def test_the_validation_split_is_packed_only_when_named(caplog):
     ]
     held_out = stream.BinReader("a", split="validation")
     assert contents(stream.pack("a/validation-*", pack_size=100)) == contents(held_out)
-    with pytest.raises(stream.SettingsError, match="two splits would be packed together"):
-        list(stream.pack("a/*.zst", pack_size=100))
 
 
 def test_a_copy_without_the_hidden_folder_is_still_an_output():
@@ -260,12 +263,7 @@ def test_whole_records_can_be_held_out_later():
     assert train and held and not train & held
 
 
-def test_pieces_of_records_cannot():
-    with pytest.raises(stream.SettingsError, match="hold records out when you first pack them"):
-        folder(folder(pack_size=16), "b", validation=0.5)
-
-
-def test_nor_can_the_answers_of_a_conversation():
+def test_the_answers_of_a_conversation_cannot():
     turns = [{"role": role, "content": role[0]} for role in ("user", "assistant") * 2]
     Path("chat.jsonl").write_bytes(jsonl([{"messages": turns}]))
     Path("last.jinja").write_text(
@@ -372,6 +370,29 @@ def test_verify_takes_one_file(name):
         done = run("verify", name)
         assert (done.returncode, done.stdout) == (1, b"")
         assert name in done.stderr.decode()
+
+
+@pytest.mark.parametrize("name", ["a.bin", "a.npy"])
+def test_verify_notices_another_id_in_a_file(name):
+    stored = Path(file([{"text": "xyz"}], name)).read_bytes()
+    old = b"y\0z" if name == "a.bin" else b"KyKz"
+    Path(name).write_bytes(stored.replace(old, old.replace(b"y", b"x")))
+    done = run("verify", name)
+    assert done.returncode == 1 and b"checksum" in done.stderr
+
+
+def test_a_glob_takes_the_three_files_of_a_bin_as_one_input():
+    assert contents(stream.pack(file(name="a.bin").replace("bin", "*"), pack_size=100)) == direct("texts.jsonl")
+
+
+@pytest.mark.parametrize("name", [*FILES.values(), "a.jsonl"])
+def test_inspect_does_not_take_the_longest_row_for_a_full_one(name):
+    file([{"text": "x" * 29}] * 5, name, pack_size=800, max_sequences=1)
+    shown = run("inspect", name, "-n", 0).stdout.decode()
+    if name == "a.jsonl":  # It records no pack size.
+        assert "full" not in shown and "--pack-size shows the fill" in shown
+        shown = run("inspect", name, "-n", 0, "--pack-size", 800).stdout.decode()
+    assert re.search(r"Fill, of 800 slots\n +0-50% +5 ", shown)
 
 
 def test_verify_holds_a_part_against_its_manifest():

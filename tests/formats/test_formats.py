@@ -74,10 +74,37 @@ def test_records_come_back(tmp_path, name, masked, options):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_trl_rows_are_unshifted_and_take_n_slots(tmp_path, name):
-    ids, labels = [10, 11, 12, 13, 20, 21, 22], [-100, -100, 12, 13, 20, -100, 22]
+    ids, labels = [10, 11, 12, 13, 20, 21, 22], [-100, -100, 12, 13, -100, -100, 22]
     assert rows_of(write(MASKED, tmp_path / name, 7)) == [{"input_ids": ids, "seq_lengths": [4, 3], "labels": labels}]
     assert len(rows_of(write(MASKED, tmp_path / name, 6))) == 2
     assert rows_of(write([{"input_ids": ids}], tmp_path / name)) == [{"input_ids": ids, "seq_lengths": [7]}]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(
+    ("options", "labels"),
+    [
+        ({"pad": True}, [-100, 2, 3, -100, 5, -100]),
+        ({"align": 2}, [-100, 2, 3, -100, -100, 5]),
+        ({"labels": True}, [-100, 2, 3, -100, 5]),
+    ],
+)
+def test_no_stored_label_reaches_across_a_boundary(tmp_path, name, options, labels):
+    path = write([{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}], tmp_path / name, 6, **options)
+    assert [row["labels"] for row in rows_of(path)] == [labels]
+    assert [each.to_dict()["labels"] for each in stream.BinReader(path)] == [labels]
+
+
+@pytest.mark.parametrize(
+    ("name", "damaged"), [("a.npy", "a.npy"), *(("a.bin", f"a.{x}") for x in ("bin", "idx", "sums"))]
+)
+def test_a_flipped_bit_in_any_byte_is_noticed(tmp_path, name, damaged):
+    path = write([{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}, {"input_ids": [6, 7]}], tmp_path / name, 4)
+    whole = (tmp_path / damaged).read_bytes()
+    for place, byte in enumerate(whole):
+        (tmp_path / damaged).write_bytes(whole[:place] + bytes([byte ^ 1 << place % 8]) + whole[place + 1 :])
+        with pytest.raises(stream.DataError):
+            list(iter(stream.BinReader(path)))
 
 
 @pytest.mark.parametrize("name", SHIFTED)
@@ -159,7 +186,7 @@ def bin_of_ids(*ids):
 
 @pytest.mark.parametrize(("vocab_size", "code", "kind"), [(65_499, 8, "H"), (65_500, 4, "i"), (None, 4, "i")])
 def test_megatron_takes_two_bytes_for_a_small_vocabulary(tmp_path, vocab_size, code, kind):
-    tokens, index = write_groups(tmp_path / "a.bin", RowLayout(4, vocab_size=vocab_size), [[bin_of_ids(0, 65_498)]])
+    tokens, index, _ = write_groups(tmp_path / "a.bin", RowLayout(4, vocab_size=vocab_size), [[bin_of_ids(0, 65_498)]])
     assert (tokens, index[17]) == (struct.pack(f"<2{kind}", 0, 65_498), code)
     assert [each.input_ids.tolist() for each in stream.BinReader(tmp_path / "a")] == [[0, 65_498]]
 

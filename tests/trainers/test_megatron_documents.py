@@ -8,6 +8,8 @@ import pytest
 import released
 from trainer_kit import EOS, held_out, pack_file, pack_folder
 
+import stream
+
 SAMPLE_LENGTH = 64
 DOCUMENTS = range(1, 121)
 TOKENIZER = SimpleNamespace(eod=EOS, eos=EOS, vocab_size=EOS + 1, unique_identifiers={"class": "bytes"})
@@ -74,10 +76,24 @@ def test_each_split_of_a_folder_has_its_own_path(tmp_path):
     assert 0 <= unseen <= 2 * SAMPLE_LENGTH
 
 
+def test_repeated_epochs_leak_through_megatrons_split_and_not_through_ours(tmp_path):
+    recipe = stream.Recipe([stream.RecipeSource("web", corpus(), epochs=2)], tokenizer="bytes", format="megatron")
+    with pytest.raises(stream.SettingsError, match="hold some out here with validation"):
+        stream.pack_to_file_sync(recipe, tmp_path / "corpus.bin")
+    stream.pack_to_file_sync(recipe, tmp_path / "corpus.bin", validation=0)
+    train, valid = map(documents_in, samples_of(tmp_path / "corpus"))
+    assert train & valid
+
+    stream.pack_to_folder_sync(recipe, folder := tmp_path / "folder", validation=0.2)
+    train, valid = map(documents_in, samples_of(folder / "part-00000", folder / "validation-00000"))
+    assert valid and not train & valid
+
+
 def test_records_cut_to_a_pack_size_are_joined_and_leak_into_validation(tmp_path):
-    pack_file(
-        corpus(), tmp_path / "corpus.bin", tokenizer="bytes", pack_size=SAMPLE_LENGTH, pad_id=None, overlong="split"
-    )
+    options = {"tokenizer": "bytes", "pack_size": SAMPLE_LENGTH, "pad_id": None}
+    with pytest.raises(stream.DataError, match="unrelated documents"):
+        pack_file(corpus(), tmp_path / "corpus.bin", **options)
+    pack_file(corpus(), tmp_path / "corpus.bin", overlong="split", **options)
     train, valid = samples_of(tmp_path / "corpus")
     assert jumping(train)
     assert documents_in(train) & documents_in(valid)

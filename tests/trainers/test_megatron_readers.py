@@ -5,10 +5,11 @@ from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
+import datasets
 import numpy as np
 import pytest
 import released
-from trainer_kit import EOS, PACK_SIZE, PADDINGS, held_out, make_records, mask_of, pack_file, pack_folder
+from trainer_kit import EOS, PACK_SIZE, PADDINGS, go_offline, held_out, make_records, mask_of, pack_file, pack_folder
 
 import stream
 
@@ -95,23 +96,37 @@ def test_bridge_opens_a_folder(tmp_path, shards):
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_bridge_keeps_the_splits_apart_by_globs_and_not_by_the_folder(tmp_path, shards):
+def test_bridge_given_the_folder_trains_on_no_held_out_record(tmp_path, shards):
     records = make_records()
     folder = pack_folder(records, tmp_path / "packed", shards, format="bridge", validation=0.3)
     specs = released.bridge_packing("config").PackedSequenceSpecs(
-        PACK_SIZE,
-        packed_train_data_path=f"{folder}/part-*.parquet",
-        packed_val_data_path=f"{folder}/validation-*.parquet",
+        PACK_SIZE, packed_train_data_path=folder, packed_val_data_path=f"{folder}/validation"
     )
     held = held_out(folder)
     check_batches(batches_of(bridge_reader(specs.packed_train_data_path)), records, numbers=set(range(40)) - held)
     check_batches(batches_of(bridge_reader(specs.packed_val_data_path)), records, numbers=held)
-    check_batches(batches_of(bridge_reader(folder)), records)
+
+
+def test_datasets_finds_both_splits_of_such_a_folder(tmp_path, monkeypatch):
+    go_offline(monkeypatch, tmp_path)
+    folder = pack_folder(make_records(), tmp_path / "packed", format="bridge", validation=0.3)
+    rows = {split: len(stream.BinReader(folder, split=split)) for split in ("train", "validation")}
+    assert datasets.load_dataset(folder).num_rows == rows
+
+
+def test_nemo_finds_all_of_a_split_in_its_first_file(tmp_path):
+    """With so large a pack size, a part of any other format ends after 1,024 bins."""
+    records = [{"input_ids": [number, 7, EOS]} for number in range(1500)]
+    options = {"pack_size": 1 << 15, "max_sequences": 1, "validation": 0.1, "part_bins": None}
+    folder = pack_folder(records, tmp_path / "packed", format="nemo", **options)
+    train, held = (nemo_reader(f"{folder}/{name}-00000.npy") for name in ("part", "validation"))
+    assert len(train) > 1024
+    assert sorted(each[row]["input_ids"][0] for each in (train, held) for row in range(len(each))) == list(range(1500))
 
 
 def test_nemo_reads_one_file_for_each_split(tmp_path):
     records = make_records()
-    folder = pack_folder(records, tmp_path / "packed", format="nemo", validation=0.3, part_bins=1_000_000)
+    folder = pack_folder(records, tmp_path / "packed", format="nemo", validation=0.3, part_bins=None)
     settings = {"pad_cu_seqlens": True, "pad_to_max_length": True}
     settings["pack_metadata_file_path"] = f"{folder}/{PACK_SIZE}_metadata.jsonl"
     held = held_out(folder)

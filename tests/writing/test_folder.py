@@ -127,7 +127,6 @@ def test_rerunning_a_finished_job_changes_nothing_even_after_a_touch():
         (lambda: edit("in/c.json", b"x", b"xx"), {}, "c.json had"),
         (lambda: os.remove("in/c.json"), {}, "c.json is no longer"),
         (lambda: Path("in/d.jsonl").touch(), {}, "d.jsonl is new"),
-        (lambda: os.remove("out/part-00000.jsonl.zst"), {}, "part-00000.jsonl.zst.*missing"),
     ],
 )
 def test_a_change_is_refused_by_name(finished, change, options, message):
