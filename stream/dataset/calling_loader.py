@@ -1,6 +1,6 @@
-"""Finds out what is drawing from a sampler.
+"""Finds out what is drawing from a sampler or an iterable dataset.
 
-Loaders tell a sampler nothing, yet they divide it among ranks and run ahead of training, and either can repeat or lose
+Loaders tell them nothing, yet they divide them among ranks and run ahead of training, and either can repeat or lose
 bins unnoticed. The call stack is the only place that shows them. An unknown loader is taken for a plain `for` loop.
 """
 
@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,24 +17,46 @@ class Loader:
     is_prepared: bool
     # accelerate deals the batches out to several processes.
     divides: bool
+    # accelerate reads all batches in one process, and cuts each tensor along its first dimension.
+    dispatches: bool
+    # accelerate passes over the first batches.
+    skips: bool
     # It draws indices before training needs them.
     runs_ahead: bool
+    # Its workers' batches come as they are ready.
+    reorders: bool
     # torchdata's, which saves the sampler's state with each batch, and restores it only when the next pass begins.
     is_stateful: bool
+    # The indices that it draws for one batch, or for one on each rank if it divides them.
+    batch: int
 
 
 def calling_loader() -> Loader:
-    classes, frame = set(), inspect.currentframe()
+    callers = _callers()
+    shard, dispatches = callers.get("BatchSamplerShard"), "DataLoaderDispatcher" in callers
+    is_prepared = shard is not None or dispatches or "DataLoaderShard" in callers
+    workers = callers.get("_MultiProcessingDataLoaderIter", callers.get("_StatefulMultiProcessingDataLoaderIter"))
+    batch = getattr(callers.get("BatchSampler", callers.get("_BatchSamplerIterator")), "batch_size", 1)
+    return Loader(
+        is_prepared=is_prepared,
+        divides=shard is not None or "IterableDatasetShard" in callers,
+        dispatches=dispatches,
+        skips="SkipBatchSampler" in callers,
+        runs_ahead=is_prepared or workers is not None,
+        reorders=not getattr(workers, "_in_order", True) and getattr(workers, "_num_workers", 0) > 1,
+        is_stateful=any(name.startswith("_Stateful") for name in callers),
+        batch=batch if shard is None or shard.split_batches else batch * shard.num_processes,
+    )
+
+
+def _callers() -> dict[str, Any]:
+    """The loaders' objects whose methods are running, by the class that defines the method."""
+    callers, frame = {}, inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__name__", "").startswith(("torch.utils.data.", "torchdata.", "accelerate.")):
-            classes.add(frame.f_code.co_qualname.partition(".")[0])
+            callers[frame.f_code.co_qualname.partition(".")[0]] = frame.f_locals.get("self")
         frame = frame.f_back
-    divides = bool(classes & {"BatchSamplerShard", "DataLoaderDispatcher"})
-    is_prepared = divides or "DataLoaderShard" in classes
-    has_workers = bool(classes & {"_MultiProcessingDataLoaderIter", "_StatefulMultiProcessingDataLoaderIter"})
-    return Loader(
-        is_prepared, divides, is_prepared or has_workers, any(name.startswith("_Stateful") for name in classes)
-    )
+    return callers
 
 
 def processes_in_job() -> int:

@@ -1,11 +1,14 @@
 """A seeded shuffle of `range(size)` that is computed and not stored. Saved states rely on its exact values."""
 
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 _ROUNDS = 8
+# Values are computed so many at a time.
+_BLOCK = 1024
 # A network of fewer bits favours some orders over others.
 _LEAST_HALF_BITS = 4
 
@@ -17,6 +20,11 @@ class Permutation:
         self._size = np.uint64(size)
         self._half_bits = np.uint64(max(_LEAST_HALF_BITS, -(-(size - 1).bit_length() // 2)))
         self._keys = np.frombuffer(hashlib.shake_128(f"{seed}/{epoch}/{size}".encode()).digest(8 * _ROUNDS), "<u8")
+
+    def along(self, places: range) -> Iterator[int]:
+        """The values at any number of places, in little memory."""
+        for first in range(0, len(places), _BLOCK):
+            yield from self.at(places[first : first + _BLOCK])
 
     def at(self, places: range) -> list[int]:
         values = self._network(np.arange(places.start, places.stop, places.step, dtype=np.uint64))

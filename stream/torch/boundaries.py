@@ -30,7 +30,7 @@ def check_boundaries(model: Any, device: Any = None) -> None:
     def logits_between(before: Any, after: Any) -> Any:
         batch = collate({"input_ids": np.concatenate([before, middle, after]), "seq_lengths": [_LENGTH] * 3})
         inputs = {name: each.to(device) if torch.is_tensor(each) else each for name, each in batch.items()}
-        return model(**inputs | {"labels": None, "use_cache": False}).logits[0, _LENGTH:-_LENGTH].float()
+        return model(**inputs | {"labels": None}).logits[0, _LENGTH:-_LENGTH].float()
 
     modes = {module: module.training for module in model.modules()}
     model.eval()

@@ -1,9 +1,6 @@
 """Joins bins into the inputs of a model."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import cache
-from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -22,8 +19,8 @@ COLUMNS = ("input_ids", "labels", "seq_lengths", "real_lengths", "seq_start_id",
 def collate(bins: Sequence[Row] | Row) -> dict[str, Any]:
     """Bins, or packed rows from `datasets`, as one row in the keywords of a transformers model.
 
-    Call the model with `use_cache=False` and no `attention_mask`, or sdpa and eager attention cross the boundaries.
-    Beside transformers 4, whose `Trainer` leaves the cache on, the batch itself holds `use_cache`.
+    It holds `use_cache=False`, since sdpa and eager attention cross the boundaries between sequences when there is a
+    cache. They also do so under an `attention_mask`, so add none.
     """
     joined = Bins.join([_as_bin(each) for each in ([bins] if isinstance(bins, Bin | Mapping) else bins)])
     row = Bin(joined.input_ids, joined.seq_lengths, joined.real_lengths, joined.loss_mask, None)
@@ -37,16 +34,8 @@ def collate(bins: Sequence[Row] | Row) -> dict[str, Any]:
         "cu_seq_lens_k": boundaries,
         "max_length_q": longest,
         "max_length_k": longest,
-    } | _cache_setting()
-
-
-@cache
-def _cache_setting() -> dict[str, bool]:
-    """It cannot always be given, since programs beside transformers 5 call `model(**batch, use_cache=False)`."""
-    with suppress(metadata.PackageNotFoundError):
-        if metadata.version("transformers").startswith("4."):
-            return {"use_cache": False}
-    return {}
+        "use_cache": False,
+    }
 
 
 def _as_bin(row: Row) -> Bin:

@@ -1,12 +1,14 @@
 """Iterable datasets that divide bins among ranks themselves: over a packed output, and over a live source."""
 
-import copy
 import os
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Unpack
 
-from stream.dataset.reader import BinReader
-from stream.errors import SettingsError, import_extra
+from stream.dataset.calling_loader import calling_loader
+from stream.dataset.indexed import BinDataset
+from stream.dataset.permutation import Permutation
+from stream.errors import DataError, SettingsError, import_extra
 from stream.model.bins import Bin
 from stream.options import Options
 from stream.recipes import Recipe
@@ -20,8 +22,9 @@ torch: Any = import_extra("torch", "torch")
 class PackedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """This rank's share of a finished output. Every rank gets `len(dataset)` bins, and `left_over` bins go to none.
 
-    With a `seed`, each epoch has its own order and its own bins left over. A DataLoader's workers divide the share
-    in the same way on every rank, so that ranks also get the same number of batches.
+    Each epoch has its own order over all bins, and its own bins left over. `seed=None` keeps the order of the files.
+    A DataLoader's workers divide the share in the same way on every rank, so that ranks also get the same number of
+    batches.
     """
 
     def __init__(
@@ -29,54 +32,75 @@ class PackedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         location: PathLike,
         *,
         split: str = "train",
-        seed: int | None = None,
+        seed: int | None = 0,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        rank, world_size = _place_among_ranks(rank, world_size)
-        self._reader = BinReader(location, split=split, rank=rank, world_size=world_size, seed=seed)
-        self.left_over = self._reader.left_over  # This counts a single file's bins, once for all workers.
+        self._rank, self._world_size = _place_among_ranks(rank, world_size)
+        self._data, self._seed = BinDataset(location, split=split), seed
+        self.left_over = len(self._data) % self._world_size
         # Persistent workers keep their first copy of the dataset, so only shared memory can tell them the epoch.
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Call it on every rank, before iterating."""
+        _refuse_division(self)
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
-        return len(self._reader)
+        return len(self._data) // self._world_size
 
     def __iter__(self) -> Iterator[Bin]:
-        reader = copy.copy(self._reader)  # A pass keeps the epoch that it began with.
-        reader.epoch = int(self._epoch)
-        worker = torch.utils.data.get_worker_info()
-        return reader.portion(worker.id, worker.num_workers) if worker else reader.portion(0, 1)
+        (worker, workers), share = _place_among_workers(), len(self)
+        places = range(*(self._rank * share + share * edge // workers for edge in (worker, worker + 1)))
+        indices = (
+            places if self._seed is None else Permutation(len(self._data), self._seed, int(self._epoch)).along(places)
+        )
+        return map(self._data.__getitem__, indices)
 
 
 class LiveDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
-    """Packs `source` during training, with the options of `stream.pack`. Each worker of each rank packs one shard.
+    """Packs `source` during training, with the options of `stream.pack`. Each of a rank's workers packs one shard.
 
-    Ranks get unequal numbers of bins, and a data-parallel job hangs when one runs out first. Stop at a fixed step,
-    or pack beforehand and use PackedDataset. Every rank needs the same source and the same number of workers.
+    Every rank needs the same source and the same number of workers. Each packs all of it and keeps its turn of the
+    bins, so all end together, and each worker leaves less than one turn over.
+
+    With `follow`, `max_wait` or a function of your own, two ranks might not make the same bins. Then each packs its own
+    shards, and one that runs out raises `DataError`, since the others would wait for it for ever.
     """
 
     def __init__(
         self, source: Any, *, rank: int | None = None, world_size: int | None = None, **options: Unpack[Options]
     ) -> None:
-        if (source.settings(options) if isinstance(source, Recipe) else Settings.of(options)).shard is not None:
+        settings = source.settings(options) if isinstance(source, Recipe) else Settings.of(options)
+        if settings.shard is not None:
             raise SettingsError("LiveDataset chooses each worker's shard; give rank and world_size instead")
         self._rank, self._world_size = _place_among_ranks(rank, world_size)
-        self._source, self._options = source, options
+        self._source, self._options, self._has_rejects = source, options, settings.rejects is not None
+        of_sources = [each.settings(settings) for each in source.mix] if isinstance(source, Recipe) else [settings]
+        self._is_repeatable = all(map(_is_repeatable, of_sources))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Every pass has the same order."""
+        _refuse_division(self)
 
     def __iter__(self) -> Iterator[Bin]:
-        shard, shards, options = self._rank, self._world_size, self._options
-        if worker := torch.utils.data.get_worker_info():
+        (worker, workers), ranks = _place_among_workers(), self._world_size
+        if torch.utils.data.get_worker_info():
             self._require_rereadable()
-            shard, shards = shard * worker.num_workers + worker.id, shards * worker.num_workers
-        if shards > 1 and options.get("rejects") is not None:
+        if workers * ranks > 1 and self._has_rejects:
             raise SettingsError("several workers or ranks would overwrite one another's rejects file")
-        with pack(self._source, **options | Options(shard=(shard, shards))) as run:
+        if self._is_repeatable or ranks == 1:
+            with pack(self._source, **self._options | Options(shard=(worker, workers))) as run:
+                yield from _turns(iter(run), self._rank, ranks)
+            return
+        shard = self._rank * workers + worker, ranks * workers
+        with pack(self._source, **self._options | Options(shard=shard)) as run:
             yield from run
+        raise DataError(
+            f"rank {self._rank} has run out of bins, and the others may not have: with follow, max_wait or a function "
+            "of your own, stop at an earlier step, or pack beforehand and use BinDataset"
+        )
 
     def _require_rereadable(self) -> None:
         """A shard skips the records of the others, which loses them if the source itself deals them out to workers."""
@@ -85,6 +109,34 @@ class LiveDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 raise SettingsError(
                     "workers can share files or a list, but no pipe or other iterable; use num_workers=0"
                 )
+
+
+def _is_repeatable(settings: Settings) -> bool:
+    """Whether the bins follow from the source alone. A user's function may draw random numbers."""
+    has_function = settings.prepare or settings.transform or settings.after
+    return not (has_function or settings.follow or settings.max_wait is not None)
+
+
+def _turns(bins: Iterator[Bin], rank: int, ranks: int) -> Iterator[Bin]:
+    while len(turn := list(islice(bins, ranks))) == ranks:
+        yield turn[rank]
+
+
+def _refuse_division(dataset: object) -> None:
+    """accelerate calls `set_epoch` before each pass, on every rank, and in the main process, where it can be seen."""
+    loader, name = calling_loader(), type(dataset).__name__
+    if loader.divides:
+        raise SettingsError(f"{name} and accelerate or Trainer would both divide the bins; use BinDataset")
+    if loader.dispatches:
+        raise SettingsError(
+            f"accelerate or Trainer would cut the packed batches of a {name} apart; use BinDataset, or in a single "
+            "process set dispatch_batches=False"
+        )
+
+
+def _place_among_workers() -> tuple[int, int]:
+    worker = torch.utils.data.get_worker_info()
+    return (worker.id, worker.num_workers) if worker else (0, 1)
 
 
 def _place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:

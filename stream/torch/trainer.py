@@ -1,6 +1,8 @@
 """What transformers' `Trainer` and its subclasses need to train on bins exactly."""
 
 import json
+import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,16 @@ else:
     _Trainer = object
 
 _ORDER_FILE = "bin_order.json"
+_OLDEST_TRANSFORMERS = (4, 57)
+# A release that has renamed one of these would pass the mixin by, and say nothing.
+_PRIVATE_HOOKS = (
+    "_get_dataloader",
+    "_get_train_sampler",
+    "_inner_training_loop",
+    "_load_optimizer_and_scheduler",
+    "_prepare_inputs",
+    "_set_signature_columns_if_needed",
+)
 
 
 class TrainerMixin(_Trainer):  # type: ignore[misc]
@@ -26,22 +38,42 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
     The trainer then takes bins in the order of a `BinSampler`, resumes at any world size, never lets the model use a
     cache, and weights its evaluation loss by tokens. It refuses a model that fails `check_boundaries`, unless
-    `checks_boundaries` is set to False.
+    `checks_boundaries` is set to False. It needs transformers 4.57 or later.
     """
 
     checks_boundaries = True
     _is_checked = False
+    # That of the latest `train()`. It is None for a dataset without a length.
     _order: BinSampler | None = None
+    # The steps by which the order lags behind the log, once `ignore_data_skip` has begun an epoch again.
+    _lag = 0
     # During an evaluation: the summed loss and the number of trained tokens, on this rank.
     _totals: Any = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        version = sys.modules["transformers"].__version__
+        release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        if release < _OLDEST_TRANSFORMERS:
+            raise SettingsError(f"TrainerMixin needs transformers 4.57 or later, not {version}")
+        for name in _PRIVATE_HOOKS:
+            if not hasattr(super(), name):
+                raise SettingsError(
+                    f"TrainerMixin must come before a Trainer that has {name}, which it did not find in transformers "
+                    f"{version}"
+                )
+        super().__init__(*args, **kwargs)
 
     def bins_of_step(self, step: int) -> list[int]:
         """The indices into `train_dataset` of the step that the log calls `step`. The first is 1."""
         if self._order is None:
             self._get_train_sampler()
-        if self._order is None:
+        if self._order is None or self._strategy != "random":
             raise SettingsError("only a dataset with a length, in random order, has bins that are known by step")
-        return self._order.bins_of_step(step - 1)
+        return self._order.bins_of_step(step - 1 - self._lag)
+
+    @property
+    def _strategy(self) -> str:
+        return str(getattr(self.args, "train_sampling_strategy", "random"))
 
     @property
     def _global_batch(self) -> int:
@@ -49,23 +81,46 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             return int(self._train_batch_size * self.args.gradient_accumulation_steps)
         return int(self.get_total_train_batch_size(self.args))
 
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._order, self._lag = None, 0
+        if not self.args.auto_find_batch_size:  # Some releases take the checkpoint's, which was for other ranks.
+            self._train_batch_size = batch_size = self.args.train_batch_size
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if self.args.world_size > 1 and self.model_wrapped is self.model and not is_sharded:
+            # After `evaluate()`, accelerate takes the model for prepared, and ranks would not share their gradients.
+            self.model._is_accelerate_prepared = False
+        return super()._inner_training_loop(batch_size, *args, **kwargs)
+
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         data = self.train_dataset if train_dataset is None else train_dataset
-        if _is_iterable(data) or getattr(self.args, "train_sampling_strategy", "random") != "random":
-            self._order = None
+        if _is_iterable(data):
             return super()._get_train_sampler(data)
+        if self._strategy not in ("random", "sequential"):
+            raise SettingsError(
+                f"train_sampling_strategy={self._strategy!r} cannot resume exactly, and bins are alike in length"
+            )
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         # It gets no rank, since accelerate deals its batches out.
-        self._order = BinSampler(data, seed=seed, global_batch=self._global_batch)
-        return self._order
+        order = _TrainerOrder(data, seed=seed, global_batch=self._global_batch)
+        if self._order is None or not self.is_in_train:  # A callback may ask for a loader of its own.
+            self._order = order
+        # In sequential order it only names the data and the steps of a checkpoint.
+        return order if self._strategy == "random" else super()._get_train_sampler(data)
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
         if self.args.n_gpu > 1:
             raise SettingsError(
                 "DataParallel cannot divide a packed batch; start a process for each GPU, with torchrun"
             )
+        is_in_order = getattr(self.args, "dataloader_in_order", True) or self.args.dataloader_num_workers < 2
+        if description == "Training" and not is_in_order:
+            raise SettingsError(
+                "with dataloader_in_order=False, no step has known bins, and resuming would repeat and skip some"
+            )
         if isinstance(dataset, PackedDataset | LiveDataset) and self.args.world_size > 1:
             raise SettingsError(f"{type(dataset).__name__} and Trainer would both divide the bins; use BinDataset")
+        # Dispatching cuts each tensor along its first dimension, the list of boundaries too.
+        self.accelerator.dataloader_config.dispatch_batches = False
         is_uneven = self.args.world_size > 1 or self.args.dataloader_drop_last
         if description == "Evaluation" and is_uneven and not _is_iterable(dataset):
             dataset = _Filled(dataset, batch_size * self.args.world_size)
@@ -78,34 +133,41 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         super().save_model(output_dir, *args, **kwargs)
         if self._order is not None and self.is_in_train and self.args.should_save and output_dir is not None:
-            state = self._order.state_dict(step=self.state.global_step) | {"global_batch": self._global_batch}
+            state = self._order.state_dict(step=self.state.global_step - self._lag)
             Path(output_dir, _ORDER_FILE).write_text(json.dumps(state))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and self._order is not None and not self.args.ignore_data_skip:
+        if checkpoint is not None:
             try:
-                self._check_order(self._order, Path(checkpoint, _ORDER_FILE))
+                self._resume_order(Path(checkpoint))
             except ResumeError as error:
                 raise ResumeError(f"{checkpoint}: {error}. ignore_data_skip=True begins the epoch again") from None
         super()._load_optimizer_and_scheduler(checkpoint)
 
-    def _check_order(self, order: BinSampler, path: Path) -> None:
+    def _resume_order(self, checkpoint: Path) -> None:
         """Trainer finds its place from the number of steps alone, which is right only if they were the same steps."""
-        try:
-            state = json.loads(path.read_bytes())
-        except (FileNotFoundError, ValueError):
-            raise ResumeError(f"it has no readable {path.name}, so its order of bins is unknown") from None
-        if (saved := state.get("global_batch")) != self._global_batch:
-            raise ResumeError(
-                f"its steps had {saved} bins, and these have {self._global_batch}; keep the product of the batch size, "
-                "gradient_accumulation_steps and the number of processes"
-            )
-        order.load_state_dict(state)
-        order.seek(step=0)
+        if (order := self._order) is None:
+            if not self.args.ignore_data_skip:
+                raise ResumeError("an iterable dataset has no saved place, as a BinDataset has")
+            return
+        # Not every release has loaded its own state by now.
+        step = self.state.load_from_json(checkpoint / "trainer_state.json").global_step
+        epoch, into_epoch = divmod(step, len(order) // self._global_batch)
+        if self.args.ignore_data_skip:
+            self._lag = into_epoch
+        else:
+            try:
+                order.load_state_dict(json.loads((checkpoint / _ORDER_FILE).read_bytes()))
+            except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError):
+                raise ResumeError(f"it has no readable {_ORDER_FILE}, so its order of bins is unknown") from None
+            if order.step != step:
+                raise ResumeError("its run began an epoch again, so its number of steps does not give its place")
+        # Trainer goes on from the epoch's start. Its own `set_epoch` does not reach the sampler in every release.
+        order.load_state_dict(order.state_dict(step=0) | {"epoch": epoch})
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """accelerate's own skipping walks the whole way there, and hides the sampler from `set_epoch`."""
-        if self._order is None:
+        """accelerate's own skipping walks the whole way there. transformers has this hook from 5.25."""
+        if self._order is None or self._strategy != "random":
             return super().get_resumed_dataloader(dataloader, num_batches)
         self._order.seek(step=self.state.global_step)
         return dataloader
@@ -130,7 +192,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     def _prepare_inputs(self, inputs: Any) -> Any:
         if "position_ids" not in inputs or inputs.get("attention_mask") is not None:
             raise SettingsError("this batch does not keep sequences apart; give data_collator=stream.torch.collate")
-        # Trainer turns the cache off in the model's config, but not in one within it, as multimodal models have.
+        # For TRL's collator. Trainer turns the cache off in the config, but not in the inner one of a multimodal model.
         return super()._prepare_inputs({**inputs, "use_cache": False})
 
     def compute_loss(
@@ -157,6 +219,12 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if tokens:
             output.metrics[f"{metric_key_prefix}_loss"] = loss / tokens
         return output
+
+
+class _TrainerOrder(BinSampler):
+    def set_epoch(self, epoch: int) -> None:
+        """In some releases of accelerate, the loader that skips batches has forgotten the epoch, and asks for 0."""
+        super().set_epoch(max(epoch, self._resumed_epoch))
 
 
 def _is_iterable(data: Any) -> bool:

@@ -3,13 +3,29 @@
 import json
 import pickle
 import random
+import shutil
 from collections import Counter
 from itertools import islice, pairwise
 
 import numpy as np
 import pytest
+from support import jsonl
 
-from stream import BinSampler, ResumeError, SettingsError
+import stream
+from stream import BinDataset, BinSampler, ResumeError, SettingsError
+
+
+class Named:
+    """A dataset that says what it is, and whose bins cannot be read."""
+
+    def __init__(self, fingerprint, size):
+        self.fingerprint, self._size = fingerprint, size
+
+    def __len__(self):
+        return self._size
+
+    def __getitem__(self, index):
+        raise AssertionError
 
 
 def order_of(size, epoch=0, **settings):
@@ -30,6 +46,15 @@ def resumed(state, **settings):
     sampler = BinSampler(range(state["bins"]), seed=state["seed"], **settings)
     sampler.load_state_dict(json.loads(json.dumps(state)))
     return sampler
+
+
+def records_of(numbers):
+    return [{"input_ids": [number] * 4} for number in numbers]
+
+
+def folder_of(records, path, **options):
+    stream.pack_to_folder_sync(records, path, pack_size=4, strategy="sequential", **options)
+    return BinDataset(path)
 
 
 def test_the_order_never_changes():
@@ -86,10 +111,10 @@ def test_a_run_that_is_often_resumed_on_other_ranks_sees_the_same_bins(seed):
         world_size, steps = draw.choice([1, 2, 3, 6]), draw.randint(0, 4)
         ranks, shares = ranks_of(size, world_size, global_batch=6), []
         for each in ranks:
+            if state:
+                each.load_state_dict(state)
             if state and draw.random() < 0.5:
                 each.seek(step=len(seen) // 6)
-            elif state:
-                each.load_state_dict(state)
             each.set_epoch(each.epoch)
             shares.append(list(islice(each, steps * 6 // world_size)))
         seen += in_turns(shares)
@@ -115,8 +140,19 @@ def test_a_state_from_the_end_of_an_epoch_neither_loses_nor_repeats_one(exhauste
         assert seen == order_of(10, epoch=3) + order_of(10, epoch=4)
 
 
+def test_a_state_of_the_second_release_loads():
+    state = {"seed": 7, "bins": 1000, "epoch": 2, "consumed": 2}
+    assert list(resumed(state))[:3] == list(resumed(state, global_batch=2))[:3] == [709, 418, 326]
+
+
+def test_what_a_state_says_of_its_data_never_changes(tmp_path):
+    data = folder_of(records_of(range(50)), tmp_path)
+    assert BinSampler(list(data)).state_dict()["data"] == 209176304459901
+    assert BinSampler(Named("web", 50)).state_dict()["data"] == 232500730328806
+
+
 def test_a_resumed_sampler_keeps_its_epoch_its_place_and_its_length():
-    state = {"seed": 5, "bins": 20, "epoch": 3, "consumed": 8}
+    state = BinSampler(range(20), seed=5).state_dict() | {"epoch": 3, "consumed": 8}
     sampler, rest = resumed(state), order_of(20, epoch=3, seed=5)[8:]
     assert (sampler.epoch, len(sampler), sampler.state_dict()) == (3, 20, state)
     assert next(iter(sampler)) == rest[0]  # A look at the first batch costs nothing.
@@ -131,6 +167,7 @@ def test_a_resumed_sampler_keeps_its_epoch_its_place_and_its_length():
 def test_any_stretch_can_be_skipped():
     ranks = ranks_of(20, 3)
     for each in ranks:
+        each.load_state_dict(each.state_dict())
         each.set_epoch(1)
         each.seek(consumed=7)
     assert in_turns(ranks) == order_of(20, epoch=1)[7:19]
@@ -138,13 +175,13 @@ def test_any_stretch_can_be_skipped():
 
 def test_a_place_in_a_huge_order_needs_nothing_before_it():
     sampler = BinSampler(range(10**15), global_batch=4)
-    sampler.seek(consumed=10**15 - 4)
+    sampler.load_state_dict(sampler.state_dict(consumed=10**15 - 4))
     assert list(iter(sampler)) == sampler.bins_of_step(10**15 // 4 - 1)
 
 
 def test_a_state_can_be_made_for_any_place():
     sampler = BinSampler(range(22), global_batch=4)
-    assert sampler.state_dict(step=7) == {"seed": 0, "bins": 22, "epoch": 1, "consumed": 8}
+    assert sampler.state_dict(step=7) == sampler.state_dict() | {"epoch": 1, "consumed": 8}
     assert sampler.state_dict(step=5) == sampler.state_dict(consumed=20) == sampler.state_dict(consumed=22)
     assert list(sampler) == order_of(22)[:20]
 
@@ -152,7 +189,7 @@ def test_a_state_can_be_made_for_any_place():
 def test_a_pass_does_not_outlive_a_move():
     sampler = BinSampler(range(10))
     next(indices := iter(sampler))
-    sampler.seek(consumed=5)
+    sampler.seek(consumed=0)
     with pytest.raises(SettingsError, match="leave the loop"):
         next(indices)
 
@@ -181,6 +218,74 @@ def test_the_state_of_another_order_is_refused(change, complaint):
     sampler = BinSampler(range(10))
     with pytest.raises(ResumeError, match=complaint):
         sampler.load_state_dict(sampler.state_dict() | change)
+
+
+def test_the_state_of_another_global_batch_is_refused_unless_that_is_meant():
+    """The first is what a program gives whose global batch follows its number of ranks."""
+    state = BinSampler(range(60), rank=0, world_size=2, global_batch=4).state_dict(step=5)
+    for global_batch in (2, 8, None):
+        with pytest.raises(ResumeError, match=f"global_batch=4, and this sampler {global_batch}"):
+            resumed(state, global_batch=global_batch)
+    assert list(resumed(state | {"global_batch": 8}, global_batch=8)) == order_of(60)[20:]
+
+
+@pytest.mark.parametrize("view", [lambda data: data, list, lambda data: [each.to_dict() for each in data]])
+def test_a_state_loads_over_a_copy_of_its_data_and_no_other(tmp_path, view):
+    records = records_of(range(50))
+    state = BinSampler(view(folder_of(records, tmp_path / "one"))).state_dict(consumed=9)
+    sampler = BinSampler(view(BinDataset(shutil.copytree(tmp_path / "one", tmp_path / "copy"))))
+    sampler.load_state_dict(state)
+    assert list(sampler) == order_of(50)[9:]
+    masked = [each | {"loss_mask": [0, 0, 1, 1]} for each in records]
+    for number, other in enumerate([records_of(range(1, 51)), records[::-1], masked]):
+        with pytest.raises(ResumeError, match="other data"):
+            BinSampler(view(folder_of(other, tmp_path / str(number)))).load_state_dict(state)
+
+
+def test_a_dataset_may_say_what_it_is():
+    state = BinSampler(Named("web", 9)).state_dict()
+    BinSampler(Named("web", 9)).load_state_dict(state)
+    with pytest.raises(ResumeError, match="other data"):
+        BinSampler(Named("code", 9)).load_state_dict(state)
+
+
+def test_no_place_from_before_an_append_is_taken(tmp_path, file):
+    first, second = (file(jsonl(records_of(range(n, n + 20))), f"{n}.jsonl") for n in (0, 20))
+    state = BinSampler(folder_of([first], tmp_path / "packed"), global_batch=4).state_dict(step=3)
+    grown = BinSampler(folder_of([first, second], tmp_path / "packed", append=True), global_batch=4)
+    with pytest.raises(ResumeError, match=r"is of 20 bins.* has 40"):
+        grown.load_state_dict(state)
+    for place in ({"step": 3}, {"consumed": 12}):
+        with pytest.raises(ResumeError, match="a number alone"):
+            grown.seek(**place)
+    grown.seek(step=0)
+    assert list(grown) == order_of(40)
+
+
+def test_finished_steps_give_the_place_however_far_the_loader_has_drawn():
+    sampler, order = BinSampler(range(22), global_batch=4), order_of(22, global_batch=4)
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        list(sampler)
+        for step in range(5 * epoch + 1, 5 * epoch + 6):
+            sampler.finish_step()
+            again = resumed(sampler.state_dict(), global_batch=4)
+            assert sampler.step == again.step == step
+            assert list(islice(again, 4)) == sampler.bins_of_step(step)
+    sampler.seek(step=1)
+    assert list(sampler) == order[4:]
+    sampler.finish_step()
+    assert sampler.step == 2
+
+
+def test_more_steps_than_were_drawn_are_refused():
+    """As when each accumulated batch is counted."""
+    sampler = BinSampler(range(22), global_batch=4)
+    list(islice(sampler, 6))
+    sampler.finish_step()
+    for overcount in (sampler.finish_step, lambda: sampler.state_dict(step=2), lambda: sampler.state_dict(step=6)):
+        with pytest.raises(SettingsError, match="more than the 6 bins"):
+            overcount()
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_exactly_the_models_whose_packed_logits_are_wrong_are_refused(precision)
     for kind in ("llama", "gpt2", "mixtral", "gpt_oss", "olmoe", "mpt", "mamba"):
         model = model_of(kind)
         with torch.no_grad():
-            batch = collate(BINS) | {"use_cache": False, "labels": None}
+            batch = collate(BINS) | {"labels": None}
             packed = model(**batch).logits[0].split(batch["cu_seq_lens_q"].diff().tolist())[-1]
             alone = model(batch["input_ids"][:, -len(packed) :]).logits[0]
         right |= {kind} if torch.allclose(packed, alone, atol=1e-2) else set()

@@ -2,18 +2,21 @@
 
 import json
 import os
-import subprocess
-import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import tokenizers
 import torch
 import transformers
+from ranks_kit import on_ranks
+from support import jsonl, own_threads
 from torch.utils.data import DataLoader
 from trainer_kit import (
     PACK_SIZE,
     PADDINGS,
+    BinTrainer,
+    arguments_of,
     held_out,
     labels_of,
     make_records,
@@ -52,7 +55,7 @@ def test_collate_gives_what_the_collator_of_transformers_gives():
     singles = [{"input_ids": RECORDS[n]["input_ids"], "labels": labels_of(RECORDS[n])} for n in numbers_in([ours])]
     theirs = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(singles)
     assert len(singles) > len(bins)
-    torch.testing.assert_close(ours, dict(theirs), atol=0, rtol=0)
+    torch.testing.assert_close(ours, dict(theirs, use_cache=False), atol=0, rtol=0)
     torch.testing.assert_close(collate(bins[0]), collate(bins[:1]))
 
 
@@ -64,6 +67,14 @@ def test_packed_loss_equals_unpacked_loss(tmp_path, name, attention, padding):
     records, model = make_records(), tiny_model(attention)
     batches = loader_of(PackedDataset(pack_file(records, tmp_path / name, **padding), seed=1), batch_size=2)
     assert summed_loss(model, batches) == pytest.approx(unpacked_loss(model, records), rel=1e-5)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_batch_needs_no_flag_to_keep_its_sequences_apart(attention):
+    records, model = make_records(), tiny_model(attention).eval()
+    assert model.config.use_cache
+    loss = model(**collate(list(stream.pack(records, pack_size=PACK_SIZE))), num_items_in_batch=1).loss
+    assert loss.item() == pytest.approx(unpacked_loss(model, records), rel=1e-5)
 
 
 @pytest.mark.parametrize("spoiler", ["position_ids", "attention_mask", "use_cache"])
@@ -107,6 +118,14 @@ def test_workers_read_one_split(tmp_path):
     assert sorted(numbers_in(loader_of(PackedDataset(tmp_path, seed=1), 2))) == sorted(set(range(100)) - held)
 
 
+def test_bins_are_shuffled_across_parts_unless_the_seed_is_none(tmp_path):
+    pack_folder(RECORDS, tmp_path, max_sequences=1, strategy="sequential", part_bins=50)
+    assert numbers_in(loader_of(PackedDataset(tmp_path, seed=None))) == list(range(100))
+    shuffled = numbers_in(loader_of(PackedDataset(tmp_path)))
+    assert sorted(shuffled) == list(range(100))
+    assert 15 < sum(number < 50 for number in shuffled[:50]) < 35
+
+
 def test_a_pass_keeps_its_epoch(folder):
     dataset = PackedDataset(folder, seed=3)
     expected, bins = numbers_in(loader_of(dataset)), iter(dataset)
@@ -115,41 +134,69 @@ def test_a_pass_keeps_its_epoch(folder):
     assert numbers_in(map(collate, [first, *bins])) == expected
 
 
-_RANK = """
-import datetime, json, sys, torch
-from stream.torch import PackedDataset, collate
-rank, folder, meeting = int(sys.argv[1]), *sys.argv[2:]
-torch.distributed.init_process_group("gloo", f"file://{meeting}", datetime.timedelta(seconds=60), 2, rank)
-steps = []
-for batch in torch.utils.data.DataLoader(PackedDataset(folder, seed=3), 5, collate_fn=collate, num_workers=2):
-    torch.distributed.all_reduce(torch.ones(1))
-    steps.append(batch["input_ids"][batch["position_ids"] == 0].tolist())
-torch.distributed.destroy_process_group()
-print(json.dumps(steps))
-"""
+def train_under_ddp(make_dataset, location, workers):
+    torch.distributed.init_process_group("gloo")
+    model, steps = torch.nn.parallel.DistributedDataParallel(tiny_model()), []
+    for batch in loader_of(make_dataset(location), workers, batch_size=2):
+        model(**batch).loss.backward()
+        steps.append(numbers_in([batch]))
+    assert not own_threads()
+    Path(f"{torch.distributed.get_rank()}.json").write_text(json.dumps(steps))
+    torch.distributed.barrier()
 
 
-def test_two_real_ranks_keep_in_step(folder, tmp_path):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    commands = [[sys.executable, "-c", _RANK, rank, folder, tmp_path / "meeting"] for rank in "01"]
-    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for command in commands]
-    outputs = [rank.communicate(timeout=120)[0] for rank in ranks]
-    assert [rank.returncode for rank in ranks] == [0, 0]
-    first, second = (json.loads(output.splitlines()[-1]) for output in outputs)
-    assert len(first) == len(second) == 4
+def live(location):
+    return LiveDataset(location, pack_size=PACK_SIZE, max_sequences=1)
+
+
+@pytest.mark.parametrize(("kind", "workers"), [(PackedDataset, 2), (live, 0), (live, 2)])
+def test_two_ranks_under_ddp_end_together(tmp_path, file, kind, workers):
+    """A bin is one record. Every other record is empty, so that shards of the source would be far from equal."""
+    records = [each for record in RECORDS[:41] for each in (record, {"input_ids": []})]
+    source = file(jsonl(records), "records.jsonl")
+    location = source if kind is live else pack_folder(source, tmp_path / "packed", max_sequences=1)
+    assert on_ranks(2, tmp_path, train_under_ddp, kind, location, workers) == [0, 0]
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert len(first) == len(second)
     numbers = [number for step in first + second for number in step]
-    assert len(numbers) == len(set(numbers)) >= 93
+    assert len(numbers) == len(set(numbers)) == 40
 
 
-@pytest.mark.parametrize(("workers", "start", "world_size"), [(0, None, 2), (2, "fork", 2), (2, "spawn", 1)])
-def test_live_shards_hold_each_record_once(tmp_path, workers, start, world_size):
-    path = tmp_path / "records.jsonl"
-    path.write_text("".join(json.dumps(record) + "\n" for record in RECORDS))
-    numbers = []
-    for rank in range(world_size):
-        dataset = LiveDataset(path, rank=rank, world_size=world_size, pack_size=PACK_SIZE)
-        numbers += numbers_in(loader_of(dataset, workers, multiprocessing_context=start))
-    assert sorted(numbers) == list(range(100))
+def test_spawned_live_workers_hold_each_record_once(file):
+    dataset = LiveDataset(file(jsonl(RECORDS), "records.jsonl"), pack_size=PACK_SIZE)
+    assert sorted(numbers_in(loader_of(dataset, 2, multiprocessing_context="spawn"))) == list(range(100))
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        (RECORDS, {"prepare": dict}),
+        (RECORDS, {"max_wait": 0}),
+        (stream.Recipe([stream.RecipeSource("one", RECORDS, prepare=dict)]), {}),
+    ],
+)
+def test_ranks_whose_bins_might_differ_have_their_own_records_and_fail_at_their_end(source, options):
+    bins = []
+    for rank in range(2):
+        with pytest.raises(stream.DataError, match=f"rank {rank} has run out"):
+            bins.extend(LiveDataset(source, rank=rank, world_size=2, pack_size=PACK_SIZE, **options))
+    assert sorted(numbers_in([collate(bins)])) == list(range(100))
+
+
+def refusals_under_trainers(folder):
+    for kind in (transformers.Trainer, BinTrainer):
+        for settings in ({}, {"dataloader_num_workers": 1}):
+            for dispatch in (None, False):
+                config = {"dispatch_batches": dispatch}
+                arguments = arguments_of("run", max_steps=1, ddp_backend="gloo", accelerator_config=config, **settings)
+                for dataset in (PackedDataset(folder), LiveDataset(RECORDS, pack_size=PACK_SIZE)):
+                    with pytest.raises(stream.SettingsError, match="use BinDataset"):
+                        kind(tiny_model(), arguments, data_collator=collate, train_dataset=dataset).train()
+    torch.distributed.barrier()
+
+
+def test_on_two_ranks_they_refuse_to_run_under_a_trainer(folder, tmp_path):
+    assert on_ranks(2, tmp_path, refusals_under_trainers, folder) == [0, 0]
 
 
 @pytest.mark.parametrize("engine", ["tokenizers", "auto"])

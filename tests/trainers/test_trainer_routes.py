@@ -1,5 +1,7 @@
 """`BinDataset` and `collate` in transformers' Trainer and TRL's SFTTrainer, in one process."""
 
+import json
+
 import datasets
 import pytest
 import torch
@@ -24,7 +26,7 @@ from trainer_kit import (
 )
 
 import stream
-from stream.torch import as_dataset, collate
+from stream.torch import PackedDataset, as_dataset, collate
 
 RECORDS = make_records()
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -104,7 +106,7 @@ def test_a_cache_that_an_inner_config_asks_for_is_off_too(data, tmp_path):
         trainer_for(data, tmp_path, kind, model, per_device_eval_batch_size=len(data)).evaluate()["eval_loss"]
         for kind in (transformers.Trainer, BinTrainer)
     )
-    assert ours == one_by_one(model) != plain
+    assert ours == one_by_one(model) == plain
 
 
 @since_transformers_5
@@ -117,10 +119,10 @@ def test_seq_idx_stops_a_convolution_from_leaking_unnoticed():
     start = batch["cu_seq_lens_q"][1]
     with torch.no_grad():
         alone = model(batch["input_ids"][:, start:]).logits
-        leaking = model(**batch | {"seq_idx": None}, use_cache=False).logits[:, start:]
+        leaking = model(**batch | {"seq_idx": None}).logits[:, start:]
     assert (leaking - alone).abs().max() > 0.1
     with pytest.raises(ValueError, match="keep packed sequences apart"):
-        model(**batch, use_cache=False)
+        model(**batch)
 
 
 @pytest.mark.parametrize("form", [None, "numpy", "torch"])
@@ -191,10 +193,93 @@ def test_a_trainer_tells_the_bins_of_a_step_and_resumes_after_any(data, tmp_path
 def test_a_checkpoint_of_other_steps_is_refused(data, tmp_path):
     trainer_for(data, tmp_path, max_steps=1, save_strategy="steps", save_steps=1).train()
     checkpoint = tmp_path / "checkpoint-1"
-    for change, complaint in [({"gradient_accumulation_steps": 2}, "had 2 bins"), ({"data_seed": 1}, "seed 1")]:
+    for change, complaint in [({"gradient_accumulation_steps": 2}, "global_batch=2"), ({"data_seed": 1}, "seed 1")]:
         with pytest.raises(stream.ResumeError, match=complaint):
             trainer_for(data, tmp_path, max_steps=2, **change).train(str(checkpoint))
+    for kind in (BinTrainer, BinSFTTrainer):
+        with pytest.raises(stream.ResumeError, match="other data"):
+            trainer_for(list(data)[::-1], tmp_path, kind, max_steps=2).train(str(checkpoint))
     (checkpoint / "bin_order.json").unlink()
     with pytest.raises(stream.ResumeError, match="unknown"):
         trainer_for(data, tmp_path, max_steps=2).train(str(checkpoint))
     assert trainer_for(data, tmp_path, max_steps=2, ignore_data_skip=True).train(str(checkpoint)).global_step == 2
+
+
+def test_a_checkpoint_of_the_second_release_resumes(data, tmp_path):
+    steps = watch(trainer := trainer_for(data, tmp_path, max_steps=3, save_strategy="steps", save_steps=1))
+    trainer.train()
+    state = {"seed": 42, "bins": len(data), "epoch": 0, "consumed": 2, "global_batch": 2}
+    (tmp_path / "checkpoint-1/bin_order.json").write_text(json.dumps(state))
+    rest = watch(again := trainer_for(data, tmp_path, max_steps=3))
+    again.train(str(tmp_path / "checkpoint-1"))
+    assert rest == steps[1:]
+
+
+def test_a_run_that_began_its_epoch_again_knows_its_bins_and_is_not_resumed_by_its_steps(data, tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    first = watch(trainer := trainer_for(data, tmp_path, max_steps=2, **saving))
+    trainer.train()
+    steps = watch(again := trainer_for(data, tmp_path, max_steps=4, ignore_data_skip=True, **saving))
+    again.train(str(tmp_path / "checkpoint-2"))
+    assert steps == first == [numbers_of(collate([data[i] for i in again.bins_of_step(step)])) for step in (3, 4)]
+    with pytest.raises(stream.ResumeError, match="began an epoch again"):
+        trainer_for(data, tmp_path, max_steps=5).train(str(tmp_path / "checkpoint-4"))
+
+
+def test_a_callback_that_asks_for_a_loader_does_not_move_the_place(data, tmp_path):
+    class Asking(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            next(iter(again.get_train_dataloader()))
+
+    steps = watch(trainer := trainer_for(data, tmp_path, max_steps=3, save_strategy="steps", save_steps=1))
+    trainer.train()
+    rest = watch(again := trainer_for(data, tmp_path, max_steps=3))
+    again.add_callback(Asking())
+    again.train(str(tmp_path / "checkpoint-1"))
+    assert rest == steps[1:]
+
+
+@since_transformers_5
+def test_in_sequential_order_a_checkpoint_is_checked_too(data, tmp_path):
+    settings = {"train_sampling_strategy": "sequential", "max_steps": 2}
+    trainer_for(data, tmp_path, save_strategy="steps", save_steps=1, **settings).train()
+    rest = watch(again := trainer_for(data, tmp_path, **settings))
+    again.train(checkpoint := str(tmp_path / "checkpoint-1"))
+    assert rest == [numbers_of(collate([data[2], data[3]]))]
+    with pytest.raises(stream.ResumeError, match="global_batch=2"):
+        trainer_for(data, tmp_path, gradient_accumulation_steps=2, **settings).train(checkpoint)
+
+
+@since_transformers_5
+@pytest.mark.parametrize(
+    "settings",
+    [{"dataloader_in_order": False, "dataloader_num_workers": 2}, {"train_sampling_strategy": "group_by_length"}],
+    ids=str,
+)
+def test_an_order_that_cannot_be_resumed_is_refused(data, tmp_path, settings):
+    with pytest.raises(stream.SettingsError, match=next(iter(settings))):
+        trainer_for(data, tmp_path, **settings).train()
+
+
+def test_an_iterable_dataset_reaches_the_model_whole_or_is_refused(tmp_path):
+    """By default accelerate would cut `cu_seq_lens_q`, which flash attention goes by, to its first entry."""
+    dataset = PackedDataset(pack_folder(RECORDS, tmp_path / "packed"))
+    with pytest.raises(stream.SettingsError, match="dispatch_batches=False"):
+        trainer_for(dataset, tmp_path, transformers.Trainer).train()
+    plain = trainer_for(dataset, tmp_path, transformers.Trainer, accelerator_config={"dispatch_batches": False})
+    for trainer in (plain, trainer_for(dataset, tmp_path)):
+        expected = list(torch.utils.data.DataLoader(dataset, 2, collate_fn=collate))
+        torch.testing.assert_close(list(trainer.get_train_dataloader()), expected, atol=0, rtol=0)
+    trainer_for(dataset, tmp_path, max_steps=1, save_strategy="steps", save_steps=1).train()
+    with pytest.raises(stream.ResumeError, match="iterable dataset"):
+        trainer_for(dataset, tmp_path, max_steps=2).train(str(tmp_path / "checkpoint-1"))
+
+
+def test_a_trainer_that_would_pass_the_mixin_by_is_refused(data, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(transformers.Trainer, "_get_train_sampler")
+        with pytest.raises(stream.SettingsError, match="_get_train_sampler"):
+            trainer_for(data, tmp_path)
+    monkeypatch.setattr("transformers.__version__", "4.56.2")
+    with pytest.raises(stream.SettingsError, match=r"4\.57 or later"):
+        trainer_for(data, tmp_path)

@@ -72,9 +72,14 @@ def tiny_model(attention="sdpa"):
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 
+def tiny_tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0}, "<end>"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<end>")
+
+
 def summed_loss(model, batches):
     with torch.no_grad():
-        return sum(model(**{"use_cache": False} | batch, num_items_in_batch=1).loss.item() for batch in batches)
+        return sum(model(**batch, num_items_in_batch=1).loss.item() for batch in batches)
 
 
 def unpacked_loss(model, records):
@@ -125,6 +130,4 @@ def trainer_of(model, dataset, folder, validation=None, kind=trl.SFTTrainer, **s
         disable_tqdm=True,
         **{"per_device_train_batch_size": 2, "save_strategy": "no"} | settings,
     )
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0}, "<end>"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<end>")
-    return kind(model, config, train_dataset=dataset, eval_dataset=validation, processing_class=tokenizer)
+    return kind(model, config, train_dataset=dataset, eval_dataset=validation, processing_class=tiny_tokenizer())
