@@ -30,7 +30,7 @@ def ours(folder: str) -> Result:
 
     def resume(consumed: int) -> None:
         order = stream.BinSampler(data := stream.BinDataset(folder))
-        order.seek(consumed=consumed % len(data))
+        order.load_state_dict(order.state_dict(consumed=consumed % len(data)))
         data[next(iter(order))]
 
     in_order = _rate(len(each.input_ids) for each in stream.BinReader(folder))

@@ -13,7 +13,7 @@ from typing import Any, SupportsIndex, TypeVar
 
 from stream.dataset.cache import DiskCache
 from stream.dataset.outputs import SingleFile, bin_files
-from stream.dataset.random_access import IndexedFile, IndexedPart, Piece
+from stream.dataset.random_access import IndexedFile, IndexedPart, Piece, checksum_of
 from stream.errors import DataError, SettingsError
 from stream.formats.reading import Block, Blocks, read_errors
 from stream.model.bins import Bin
@@ -67,6 +67,11 @@ class BinDataset:
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    @property
+    def fingerprint(self) -> str | None:
+        """What a sampler's state knows these bins by. None for a single file that has no checksums."""
+        return checksum_of(self._pieces)
 
     def __iter__(self) -> Iterator[Bin]:
         return map(self.__getitem__, range(len(self)))

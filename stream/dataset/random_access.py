@@ -1,7 +1,8 @@
 """A folder's part or a single file, opened for reading in any order.
 
 One that was written with an index is read by it. Any other is read through once, to index it where it lies or, if that
-cannot help, to make an indexed copy. `cache_key` names what it then keeps in the cache, if anything.
+cannot help, to make an indexed copy. `cache_key` names what it then keeps in the cache, if anything. `checksum`
+stands for all of its bins, where that is known without reading them.
 """
 
 import hashlib
@@ -33,7 +34,8 @@ class IndexedPart:
     def __init__(self, file: FolderPart) -> None:
         self.file, self.name, self.format = file, file.name, file.format
         has_index = file.part.index_crc is not None
-        self.cache_key = None if has_index else _key([each.sha256 for each in file.part.files])
+        self.checksum: str | None = _key([each.sha256 for each in file.part.files])
+        self.cache_key = None if has_index else self.checksum
         self.needs_copy = not has_index and FORMATS[file.format].can_stream
 
     def open(self, cache: DiskCache) -> Blocks:
@@ -68,10 +70,12 @@ class IndexedFile:
         self._index: Index | None = None
         with read_errors(file.format, file.name):
             self._ranges = file.pinned()
-            if open_blocks(file.format, self._ranges) is None:
+            if (blocks := open_blocks(file.format, self._ranges)) is None:
                 with file.on_disk() as path:
                     self._index = scan_file(file.format, path)
                 self.cache_key = None if self._index else _key(self._ranges)
+        index = self._index if blocks is None else blocks.index
+        self.checksum = _key(index.crcs) if index else None
 
     def open(self, cache: DiskCache) -> Blocks:
         if self.cache_key is None:
@@ -86,6 +90,11 @@ class IndexedFile:
 
 
 Piece = IndexedPart | IndexedFile
+
+
+def checksum_of(pieces: list[Piece]) -> str | None:
+    checksums = [piece.checksum for piece in pieces]
+    return None if None in checksums else _key(checksums)
 
 
 def _key(identity: object) -> str:

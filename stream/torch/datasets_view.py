@@ -19,7 +19,9 @@ def as_dataset(data: BinDataset) -> Any:
     # Trainers drop any column that a model does not take, so the numbers go by a name that every model does.
     numbers = pyarrow.table({"input_ids": np.arange(len(data))})
     # Without a fingerprint, `datasets` would hash the whole table.
-    return datasets.Dataset(numbers, fingerprint=uuid.uuid4().hex).with_transform(partial(_read_rows, data))
+    view = datasets.Dataset(numbers, fingerprint=uuid.uuid4().hex).with_transform(partial(_read_rows, data))
+    view.fingerprint = getattr(data, "fingerprint", None)  # For a sampler. A selection of its rows does not inherit it.
+    return view
 
 
 def _read_rows(data: BinDataset, numbers: dict[str, list[int]]) -> dict[str, list[list[int]]]:

@@ -6,6 +6,7 @@ import random
 import shutil
 from collections import Counter
 from itertools import islice, pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -148,6 +149,8 @@ def test_a_state_of_the_second_release_loads():
 def test_what_a_state_says_of_its_data_never_changes(tmp_path):
     data = folder_of(records_of(range(50)), tmp_path)
     assert BinSampler(list(data)).state_dict()["data"] == 209176304459901
+    stored = BinDataset(Path(__file__).parents[1] / "fixtures/format-2/finished")
+    assert BinSampler(stored).state_dict()["data"] == 265355839898211
     assert BinSampler(Named("web", 50)).state_dict()["data"] == 232500730328806
 
 
@@ -240,6 +243,18 @@ def test_a_state_loads_over_a_copy_of_its_data_and_no_other(tmp_path, view):
     for number, other in enumerate([records_of(range(1, 51)), records[::-1], masked]):
         with pytest.raises(ResumeError, match="other data"):
             BinSampler(view(folder_of(other, tmp_path / str(number)))).load_state_dict(state)
+
+
+@pytest.mark.parametrize("name", ["folder", "a.jsonl", "a.jsonl.zst", "a.parquet"])
+def test_one_changed_bin_makes_other_data(tmp_path, name):
+    write, samplers = stream.pack_to_folder_sync if name == "folder" else stream.pack_to_file_sync, []
+    for number, second in enumerate([1, 1, 999]):
+        (tmp_path / str(number)).mkdir()
+        write(records_of([0, second, *range(2, 500)]), path := tmp_path / str(number) / name, pack_size=4)
+        samplers.append(BinSampler(BinDataset(path)))
+    samplers[1].load_state_dict(samplers[0].state_dict())
+    with pytest.raises(ResumeError, match="other data"):
+        samplers[2].load_state_dict(samplers[0].state_dict())
 
 
 def test_a_dataset_may_say_what_it_is():

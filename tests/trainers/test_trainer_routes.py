@@ -205,6 +205,13 @@ def test_a_checkpoint_of_other_steps_is_refused(data, tmp_path):
     assert trainer_for(data, tmp_path, max_steps=2, ignore_data_skip=True).train(str(checkpoint)).global_step == 2
 
 
+def test_a_view_is_the_same_data_until_its_rows_are_moved(data):
+    state = stream.BinSampler(data).state_dict()
+    stream.BinSampler(as_dataset(data)).load_state_dict(state)
+    with pytest.raises(stream.ResumeError, match="other data"):
+        stream.BinSampler(as_dataset(data).shuffle(0)).load_state_dict(state)
+
+
 def test_a_checkpoint_of_the_second_release_resumes(data, tmp_path):
     steps = watch(trainer := trainer_for(data, tmp_path, max_steps=3, save_strategy="steps", save_steps=1))
     trainer.train()
