@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import AsyncIterable, Iterable, Mapping
 from fnmatch import fnmatch
+from functools import partial
 from typing import Any
 
 from stream.errors import DataError, SettingsError, io_errors, printable
@@ -61,7 +62,7 @@ def list_pattern(pattern: str, exclude: Any, *, follow: bool = False, asks: bool
     if is_url(pattern) and follow:
         raise SettingsError("--follow works on local files, not on URLs")
     with io_errors(pattern, "list it"):
-        found = _expand(pattern, follow)
+        found = _expand(pattern, follow, exclude or ())
     if found and not (found := [each for each in found if not is_excluded(each.name, exclude or ())]):
         return []
     if asks and not follow:
@@ -74,14 +75,14 @@ def list_pattern(pattern: str, exclude: Any, *, follow: bool = False, asks: bool
     return found
 
 
-def _expand(pattern: str, follow: bool) -> list[Input]:
+def _expand(pattern: str, follow: bool, exclude: Iterable[str] = ()) -> list[Input]:
     if pattern == "-":
         return [Input(STDIN)]
     if is_url(pattern):
         from stream.storage.remote_listing import list_remote
 
         return list_remote(pattern)
-    return list_local(pattern, follow)
+    return list_local(pattern, follow, partial(is_excluded, globs=exclude))
 
 
 def _why_nothing(pattern: str) -> str:

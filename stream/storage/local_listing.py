@@ -1,6 +1,5 @@
 """The inputs that a local path or glob leads to."""
 
-import glob
 import os
 import stat
 from collections import Counter
@@ -11,14 +10,15 @@ from pathlib import Path
 
 from stream.errors import io_errors
 from stream.storage.data_files import UNDER_WAY, data_files
+from stream.storage.globbing import LOST_AND_FOUND, IsExcluded, entries_of, matches_of
 from stream.storage.inputs import Input
 from stream.storage.paths import PRIVATE_FOLDER
 from stream.storage.saved_datasets import SavedDatasets
 
 
-def list_local(pattern: str, follow: bool) -> list[Input]:
+def list_local(pattern: str, follow: bool, is_excluded: IsExcluded) -> list[Input]:
     """The file, the data files under the folder, or the matches of the glob. Under `follow`, any may vanish."""
-    matched, in_folders = _found(pattern, follow)
+    matched, in_folders = _found(pattern, follow, is_excluded)
     is_one_file = os.path.isfile(pattern)
     heeds_saved_datasets = not (is_one_file or follow)  # In a feed, one may be half written.
     if is_one_file and not follow:
@@ -34,10 +34,10 @@ def list_local(pattern: str, follow: bool) -> list[Input]:
     return _with_links_marked(inputs)
 
 
-def _found(pattern: str, follow: bool) -> tuple[set[str], set[str]]:
+def _found(pattern: str, follow: bool, is_excluded: IsExcluded) -> tuple[set[str], set[str]]:
     """The files that the pattern matches, and those in the folders that it matches."""
     # A name that exists is never a glob, whatever characters it holds.
-    matches = [pattern] if os.path.lexists(pattern) else glob.glob(os.path.expanduser(pattern), recursive=True)
+    matches = [pattern] if os.path.lexists(pattern) else matches_of(os.path.expanduser(pattern), is_excluded)
     matches = [each for each in matches if not _is_in_output(each, pattern)]
     matched, in_folders = set[str](), set[str]()
     for match in matches:
@@ -45,7 +45,7 @@ def _found(pattern: str, follow: bool) -> tuple[set[str], set[str]]:
             if match == pattern or not (follow and UNDER_WAY.search(match)):  # It is about to be renamed.
                 matched.add(os.path.normpath(match))
         elif match == pattern or not _is_output(match) or (not follow and all(map(_is_output, matches))):
-            in_folders.update(_walk(match, ()))
+            in_folders.update(_walk(match, is_excluded, ()))
     return matched, in_folders
 
 
@@ -56,20 +56,16 @@ def _is_in_output(match: str, pattern: str) -> bool:
     return any(not os.path.expanduser(pattern).startswith(each) and _is_output(each) for each in folders)
 
 
-def _walk(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+def _walk(folder: str, is_excluded: IsExcluded, ancestors: tuple[str, ...]) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in ancestors:  # A loop of links.
         return
-    entries = []
-    # A folder that has just been removed holds nothing.
-    with io_errors(folder, "list it"), suppress(FileNotFoundError, NotADirectoryError):
-        entries = list(os.scandir(folder))
-    for entry in entries:
-        path = os.path.normpath(entry.path)
-        if not entry.is_dir():
+    for name, is_folder in entries_of(folder, is_excluded):
+        path = os.path.normpath(os.path.join(folder, name))
+        if not is_folder:
             yield path
-        elif not entry.name.startswith(".") and entry.name not in ("__MACOSX", "lost+found") and not _is_output(path):
-            yield from _walk(path, (*ancestors, real))
+        elif not name.startswith(".") and name not in ("__MACOSX", LOST_AND_FOUND) and not _is_output(path):
+            yield from _walk(path, is_excluded, (*ancestors, real))
 
 
 def _is_output(folder: str) -> bool:
@@ -77,9 +73,10 @@ def _is_output(folder: str) -> bool:
 
 
 def _start_of(name: str, size: int) -> bytes:
-    if os.path.isfile(name):
-        with io_errors(name, "read it"), suppress(FileNotFoundError), open(name, "rb") as file:
-            return file.read(size)
+    with io_errors(name, "read it"), suppress(FileNotFoundError, NotADirectoryError):
+        if stat.S_ISREG(os.stat(name).st_mode):
+            with open(name, "rb") as file:
+                return file.read(size)
     return b""
 
 

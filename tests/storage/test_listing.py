@@ -1,15 +1,18 @@
 """Folders as people really keep them."""
 
+import glob
 import json
 import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 import zstandard
 from feed_kit import OPTIONS, finish, lines, packed, write
 from folder_kit import interrupted, pack
-from support import jsonl, texts_of
+from support import COMMAND, jsonl, texts_of
 
 import stream
 
@@ -82,6 +85,37 @@ def test_a_subfolder_may_vanish_and_one_that_is_unreadable_is_named(monkeypatch)
     shutil.move("elsewhere", "feed/secret")
     with pytest.raises(stream.DataError, match=r"^feed/secret: cannot list it: Permission denied"):
         list(stream.pack("feed", **OPTIONS))
+
+
+@pytest.mark.parametrize("pattern", ["set/*/*.jsonl", "set/**/*.jsonl", "set/*/a.jsonl", "s*t", "set"])
+def test_a_listing_fails_at_a_folder_that_it_may_not_read_unless_that_is_excluded(pattern):
+    for name in ("open", "secret", "lost+found"):
+        os.makedirs(f"set/{name}")
+        Path("set", name, "a.jsonl").write_bytes(jsonl([{"text": name}]))
+        os.chmod(f"set/{name}", 0o700 * (name == "open"))
+    # Root reads any folder, unless it gives up that right.
+    as_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
+    command = [*as_user, *COMMAND, "pack", pattern, "--tokenizer=bytes", "--engine=tokenizers", "--pack-size=9"]
+    refused, done = (subprocess.run(command + more, capture_output=True) for more in ([], ["--exclude=secret"]))
+    for name in ("secret", "lost+found"):
+        os.chmod(f"set/{name}", 0o700)
+    assert refused.returncode == 1 and re.search(rb"set/secret\S*: cannot .*Permission denied", refused.stderr)
+    assert json.loads(done.stdout)["input_ids"] == [*b"open", 256]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["**/*.jsonl", "s/*", "s/**", "s/*/", "s/**/", "./s//?/../*.jsonl", "s/.*/*", "s/[a-b]/**/c*", "s/*/b.jsonl"],
+)
+def test_a_glob_matches_what_pythons_does(pattern):
+    shutil.rmtree("in")
+    for name in ("s/a.jsonl", "s/a/b.jsonl", "s/a/b/c.jsonl", "s/.h/d.jsonl", "s/b/.e.jsonl", "s/b/c.jsonl"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(jsonl([{"text": name}]))
+    matches = glob.glob(pattern, recursive=True)
+    matches += [each for match in matches for each in glob.glob(f"{match}/**", recursive=True)]
+    expected = sorted({os.path.normpath(match) for match in matches if os.path.isfile(match)})
+    assert texts_of(pattern) == texts_of(os.path.join(os.getcwd(), pattern)) == expected
 
 
 @pytest.mark.parametrize("kept", [0, 9])
