@@ -2,15 +2,18 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
 import fsspec
 
 from stream.errors import SettingsError, import_extra
 from stream.storage.failures import Busy, failure_of
+from stream.storage.retry import in_thread
 
 Purpose = Literal["any", "versions", "ranges", "large uploads"]
 
@@ -18,6 +21,8 @@ Purpose = Literal["any", "versions", "ranges", "large uploads"]
 _SCHEMES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "http": ("aiohttp", "http"), "https": ("aiohttp", "http")}
 
 _SILENT_SECONDS = 60
+# The methods by which the hub's clients list, and how many of their items come with one request.
+_HUB_LISTINGS = {"list_repo_tree": 50, "_iter_repo_tree_pages": 1}
 
 # gcsfs logs a traceback for each error that it raises, which Python would print for want of a handler.
 logging.getLogger("gcsfs").addHandler(logging.NullHandler())
@@ -53,7 +58,10 @@ def _client(url: str, purpose: Purpose) -> Any:
         return _hub_for_listing() if purpose == "any" else _hub_for_reading()
     if scheme not in _SCHEMES:
         raise SettingsError(f"{public_name(url)}: a URL must begin with s3://, gs://, hf://, https:// or http://")
-    import_extra(*_SCHEMES[scheme])
+    try:
+        import_extra(*_SCHEMES[scheme])
+    except SettingsError as error:
+        raise SettingsError(str(error), f"{public_name(url)}: ") from error
     if is_web(url):
         session = {"auto_decompress": False, "requote_redirect_url": False, "trust_env": True}
         return fsspec.filesystem(scheme, encoded=True, client_kwargs=session)
@@ -78,7 +86,25 @@ def _hub_for_listing() -> Any:
     """A new one, since its cache of listings cannot be turned off and never expires."""
     hub = fsspec.filesystem("hf", skip_instance_cache=True)
     hub.walk = partial(hub.walk, on_error=_raise_unless_empty)  # The globs of older clients walk.
+    # These requests have no timeout, and the session that could give them one is the user's too.
+    api, paths_info = hub._api, hub._api.get_paths_info
+    api.get_paths_info = lambda *given, **named: _in_time(partial(paths_info, *given, **named))
+    for name, at_once in _HUB_LISTINGS.items():
+        if hasattr(api, name):
+            setattr(api, name, partial(_listed_in_time, getattr(api, name), at_once))
     return _forgetful(hub, "ls", "find")
+
+
+def _listed_in_time(listing: Callable[..., Iterator[Any]], at_once: int, *given: Any, **named: Any) -> Iterator[Any]:
+    items = iter(listing(*given, **named))
+    while some := _in_time(lambda: list(islice(items, at_once))):
+        yield from some
+
+
+def _in_time(request: Callable[[], list[Any]]) -> list[Any]:
+    if not wait([answer := in_thread(request)], _SILENT_SECONDS).done:
+        raise TimeoutError(f"the hub gave no answer in {_SILENT_SECONDS} s")
+    return answer.result()
 
 
 def _hub_for_reading() -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import threading
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import fsspec
@@ -9,9 +10,10 @@ import pytest
 from huggingface_hub import constants
 from scale_kit import OPTIONS, lines, read, rows, texts
 from server_kit import serving
+from support import own_threads, wait_until
 
 import stream
-from stream.storage import retry
+from stream.storage import clients, retry
 
 REPOSITORY = "hf://datasets/org/set"
 NAMES = [f"data/{year}/{name}.jsonl" for year in (2023, 2024) for name in "abc"]
@@ -86,6 +88,23 @@ def test_a_listing_fails_with_a_page_that_never_comes(hub):
     hub.meddle = lambda request: "cursor=" in request.path and not request.reply(507)
     with pytest.raises(stream.DataError, match=r"cannot list it: .*507.* 4 times in a row"):
         read(f"{REPOSITORY}/data/2023/*.jsonl")
+
+
+def test_a_listing_begins_again_when_the_hub_is_silent(hub, monkeypatch, caplog):
+    def meddle(request):
+        if "cursor=" in request.path and not was_silent.is_set():
+            was_silent.set()
+            has_ended.wait(60)
+
+    caplog.set_level("INFO", "stream")
+    monkeypatch.setattr(clients, "_SILENT_SECONDS", 2)
+    was_silent, has_ended, hub.meddle = threading.Event(), threading.Event(), meddle
+    try:
+        assert read(f"{REPOSITORY}/data/*/*.jsonl") == NAMES
+    finally:
+        has_ended.set()
+        wait_until(lambda: "streampack-ask" not in own_threads())
+    assert "the hub gave no answer" in caplog.text
 
 
 def test_a_later_run_sees_the_repository_as_it_is_then(hub):
