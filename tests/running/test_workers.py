@@ -441,8 +441,45 @@ def test_free_memory_is_within_the_limit_of_any_cgroup_above(tmp_path, listed, f
         (path := Path("sys/fs/cgroup", folder, group)).mkdir(parents=True)
         (path / names[0]).write_text(limit + "\n")
         (path / names[1]).write_text("5000\n")
-        (path / "memory.stat").write_text(f"anon 1\n{names[2]} 300\n")
+        (path / "memory.stat").write_text(f"anon 1\n{names[2]} 100\n{names[2].replace('inactive', 'active')} 200\n")
     assert sizing.free_memory(tmp_path) == 4300
+
+
+@pytest.mark.parametrize(
+    ("listed", "files"),
+    [
+        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}),
+        (
+            "4:cpu,cpuacct:/job",
+            {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}
+            | {"cpu/job/cpu.cfs_quota_us": "300", "cpu/job/cpu.cfs_period_us": "100"},
+        ),
+    ],
+)
+def test_the_cores_are_within_the_quota_of_any_cgroup_above(tmp_path, monkeypatch, listed, files):
+    monkeypatch.setattr("loky.cpu_count", lambda: 64)
+    for name, text in {"proc/self/cgroup": listed, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text + "\n")
+    assert sizing.usable_cores(tmp_path) == 3
+
+
+@pytest.mark.usefixtures("big_machine")
+def test_without_shared_memory_auto_goes_on_alone_and_a_number_says_why(monkeypatch):
+    def no_semaphore(*_):
+        tried.set()
+        raise FileNotFoundError(2, "No such file or directory")
+
+    def until_workers_have_failed():
+        while not tried.is_set() or "streampack-load" in own_threads() or len(given) < 5000:
+            given.extend(batch := texts(50, len(given)))
+            yield from batch
+
+    tried, given = threading.Event(), []
+    monkeypatch.setattr("loky.backend.synchronize._SemLock", no_semaphore)
+    assert rows(stream.pack(until_workers_have_failed(), workers="auto", **BYTES)) == rows(stream.pack(given, **BYTES))
+    with pytest.raises(stream.DataError, match="/dev/shm"):
+        list(stream.pack(given, workers=2, **BYTES))
 
 
 @pytest.mark.parametrize(("busy", "total", "second"), [(1, 1000, 1), (1, 30, None), (1, None, 3), (0.1, None, None)])

@@ -156,8 +156,11 @@ def _os_errors() -> Iterator[None]:
     except BrokenExecutor as error:
         advice = "if memory ran out, lower --workers; a folder resumes from its last commit"
         raise DataError(f"a worker process was killed or crashed; {advice}") from error
-    except OSError as error:
-        raise DataError(f"cannot run the worker processes: {error.strerror or error}; lower --workers") from error
+    except (OSError, NotImplementedError) as error:
+        advice = "lower --workers, or set it to 0 where there is no /dev/shm"
+        raise DataError(
+            f"cannot run the worker processes: {getattr(error, 'strerror', None) or error}; {advice}"
+        ) from error
 
 
 def _cut_before(line: int) -> InputPosition:

@@ -1,5 +1,6 @@
 """How many workers the machine can hold, and whether a run would gain from them."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,22 +11,24 @@ _MOST_WORKERS = 16
 _WORKER_BYTES = 150 << 20
 # A loaded tokenizer takes up to so many times the size of its tokenizer.json.
 _TOKENIZER_GROWTH = 25
-# The limit, the use, and the part of that which is cache, in cgroups 2 and 1.
-_CGROUP_FILES = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+# The controller, the limit, the use, and the parts of that which are page cache, in cgroups 2 and 1.
+_MEMORY_FILES = (
+    ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
+# The controller, and the files that hold the quota and its period.
+_CPU_FILES = (("", ("cpu.max",)), ("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us")))
 
 _WINDOW_SECONDS = 0.5
 # Starting workers takes about a second, and loading their tokenizers more.
 _LEAST_SECONDS = 3
 
 
-def usable_cores() -> int:
-    """Within the process's affinity and its container's quota."""
+def usable_cores(root: Path = Path("/")) -> int:
+    """Within the process's affinity, and the quotas of its cgroup and those above it."""
     import loky
 
-    return int(loky.cpu_count())
+    return min([int(loky.cpu_count()), *_cgroup_cores(root)])
 
 
 def free_memory(root: Path = Path("/")) -> int:
@@ -35,17 +38,29 @@ def free_memory(root: Path = Path("/")) -> int:
     return min([int(psutil.virtual_memory().available), *_cgroup_room(root)])
 
 
+def _cgroup_cores(root: Path) -> Iterator[int]:
+    for controller, names in _CPU_FILES:
+        for folder in _cgroups(root, controller):
+            with suppress(OSError, ValueError):  # No quota is written "max", or -1.
+                quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+                yield from [math.ceil(quota / period)] * (quota > 0)
+
+
 def _cgroup_room(root: Path) -> Iterator[int]:
+    for controller, limit, used, caches in _MEMORY_FILES:
+        for folder in _cgroups(root, controller):
+            with suppress(OSError, ValueError):  # No limit is written "max".
+                counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                yield room + sum(int(counts.get(cache, 0)) for cache in caches)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     groups = []
     with suppress(OSError):
         groups = [line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines()]
-    for controller, limit, used, cache in _CGROUP_FILES:
-        for own in (Path(path.lstrip("/")) for names, path in groups if controller in names.split(",")):
-            for folder in (root / "sys/fs/cgroup" / controller / each for each in (own, *own.parents)):
-                with suppress(OSError, ValueError):  # No limit is written "max".
-                    counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                    room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                    yield room + int(counts.get(cache, 0))
+    for own in (Path(path.lstrip("/")) for names, path in groups if controller in names.split(",")):
+        yield from (root / "sys/fs/cgroup" / controller / each for each in (own, *own.parents))
 
 
 def affordable(cores: int, memory: int, tokenizer_bytes: int, *, is_text: bool) -> int:

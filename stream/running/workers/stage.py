@@ -45,8 +45,11 @@ class Workers:
 
     @property
     def are_ready(self) -> bool:
+        """Never, if they could not start. The run then goes on without them."""
         starting = self._starting
-        return starting.ended.is_set and (starting.error is not None or starting.result().ended.is_set)
+        if not starting.ended.is_set or starting.error is not None:
+            return False
+        return starting.result().ended.is_set and starting.result().done.exception() is None
 
     def _start(self) -> "Task":
         from stream.running.workers.worker import Assignment
