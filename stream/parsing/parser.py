@@ -141,7 +141,9 @@ def _decode_leniently(raw: bytes) -> dict[str, Any]:
             lone_returns = error.doc[error.pos - 1] == "\r"
             cause += "; lines must end in LF or CRLF, not CR" if lone_returns else "; each record needs its own line"
         elif error.pos == 0:
-            cause += "; a text or a table needs the suffix .txt, .csv or .tsv, and --txt-record if it begins as JSON"
+            cause += (
+                "; a text needs the suffix .txt or --txt-record, and a table .csv, .tsv or a header with a known column"
+            )
         raise BadRecord("bad-json", f"bad JSON: {cause}") from None
     except ValueError as error:  # An integer of thousands of digits.
         raise BadRecord("bad-json", f"bad JSON: {error}") from None
@@ -167,7 +169,7 @@ def _check_unicode(parsed: Parsed, raw: bytes) -> None:
         try:
             raw.decode()
         except UnicodeDecodeError as error:
-            cause = f"bad UTF-8: byte 0x{raw[error.start]:02X} at offset {error.start}; save the file as UTF-8"
-            raise BadRecord("bad-utf8", cause) from None
+            flaw = getattr(raw, "flaw", f"byte 0x{raw[error.start]:02X} at offset {error.start}")
+            raise BadRecord("bad-utf8", f"bad UTF-8: {flaw}; save the file as UTF-8") from None
         code = ord(surrogate.object[surrogate.start])
         raise BadRecord("lone-surrogate", f"the text holds a lone surrogate, U+{code:04X}") from None

@@ -7,6 +7,7 @@ from typing import IO, Any
 from stream.errors import DataError, io_errors
 from stream.reading.formats import ChooseColumns, cutter_for
 from stream.reading.formats.json_lists import KindOfItem
+from stream.reading.formats.spreadsheets import SheetCutter
 from stream.reading.framing import Framer
 from stream.reading.objects import iterable_frames, numbered
 from stream.reading.raw_records import Frames, FrameStream
@@ -56,12 +57,15 @@ class FrameSource:
         return numbered(table_records(format, file, name, self._columns, self.limit, self.batch_bytes))
 
     def framer(self, name: str) -> Framer:
-        """For a file that is no table. Nothing in a text or a spreadsheet shows what it is, so the name decides."""
+        """For a file that is no table. Its name decides, and failing that, the header of a spreadsheet does."""
         format = format_named(name)
         is_told = self.settings.txt_record is not None and (format is TEXT or name == STDIN)
         if is_told:
             format = TEXT
-        other = cutter_for(format, name, self.settings, self._columns) if format and format.needs_suffix else None
+        if format is None:
+            sheet = SheetCutter(name, self.settings, self._columns)
+            return Framer(name, self.limit, sheet, is_header=sheet.is_header, kind_of=self._kind_of)
+        other = cutter_for(format, name, self.settings, self._columns) if format.needs_suffix else None
         return Framer(name, self.limit, other, may_be_json=not is_told, kind_of=self._kind_of)
 
     def stored_frames(self, each: Input) -> FrameStream:

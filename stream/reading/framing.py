@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from stream.errors import DataError
 from stream.reading.formats import BlankSpace, Cutter
@@ -18,6 +18,8 @@ _LIST_OF_OBJECTS = re.compile(rb"[ \t\r\n]*\[[ \t\r\n]*\{")
 # JSON under the name of another format, and a start that may yet become that.
 _FIRST_KEY = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _BEFORE_A_KEY = re.compile(rb"\s*(\[\s*)?(\{\s*)?")
+# A first line that is no JSON record, as far as it has come.
+_FIRST_LINE = re.compile(rb"[\r\n]*(?!\s*[{\[])([^\r\n]+)")
 _SNIFF_BYTES = 4096
 _WIDE_TEXT = {
     "UTF-32": re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff|[^\0]\0\0\0|\0\0\0[{\[]"),
@@ -29,6 +31,7 @@ class Framer:
     """The records of a file, whose layout is recognised from its start.
 
     Its name may call for an `other` than JSON. If it `may_be_json` all the same and begins like that, it is.
+    Where the name says nothing, the file is the `other` only if its first line `is_header`.
     Without `kind_of`, the items of a list are always the records.
     """
 
@@ -39,12 +42,14 @@ class Framer:
         other: Cutter | None = None,
         *,
         may_be_json: bool = True,
+        is_header: Callable[[bytes], bool] | None = None,
         kind_of: KindOfItem | None = None,
     ) -> None:
         self._name = name
         self._limit = limit
         self._other = other
         self._may_be_json = may_be_json
+        self._is_header = is_header
         self._kind_of = kind_of
         self._cutter: Cutter | None = None
         # Until there is a cutter: the bytes so far, and how many of them have been searched for the layout of a list.
@@ -100,7 +105,9 @@ class Framer:
 
     def _shows_layout(self) -> bool:
         head = self._start[:_SNIFF_BYTES].removeprefix(codecs.BOM_UTF8)
-        is_open = _UNDECIDED.match(head) or (self._other and _BEFORE_A_KEY.fullmatch(head))
+        is_open = _UNDECIDED.match(head) or (
+            _FIRST_LINE.fullmatch(head) if self._is_header else self._other and _BEFORE_A_KEY.fullmatch(head)
+        )
         return len(head) >= 4 and (len(self._start) >= _SNIFF_BYTES or not is_open)
 
     def _choose(self, start: bytes, is_whole: bool) -> Cutter | None:
@@ -108,11 +115,16 @@ class Framer:
         for encoding, pattern in _WIDE_TEXT.items():
             if pattern.match(start):
                 advice = f"convert it with: iconv -f {encoding} -t UTF-8"
-                if self._other:  # Once converted, such a .txt would be packed as prose, header and all.
+                if (
+                    self._other and not self._is_header
+                ):  # Once converted, such a .txt would be packed as prose, header and all.
                     advice += "; Excel's Unicode text is a table, so name the result .tsv, or save it as CSV UTF-8"
                 raise DataError(f"the text is {encoding}; {advice}", self._name, 1)
         head = start[: _SNIFF_BYTES - len(codecs.BOM_UTF8)]
-        if self._other and not (self._may_be_json and _FIRST_KEY.match(head)):
+        if self._is_header:
+            if (line := _FIRST_LINE.match(head)) and self._is_header(line[1]):
+                return self._other
+        elif self._other and not (self._may_be_json and _FIRST_KEY.match(head)):
             return self._other
         if self._kind_of and _LIST_OF_OBJECTS.match(head):
             self._searched = len(self._start)

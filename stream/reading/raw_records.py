@@ -19,5 +19,11 @@ class Frames(NamedTuple):
 FrameStream = Generator[Frames, None, None]
 
 
+class FlawedRecord(bytes):
+    """A record that was made from lines which are not UTF-8. `flaw` says where in the file, as its JSON cannot."""
+
+    flaw: str
+
+
 def too_large(limit: int) -> BadRecord:
     return BadRecord("too-large", f"the record is larger than --max-record-bytes ({limit})")

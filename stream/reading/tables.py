@@ -14,7 +14,7 @@ from stream.storage.input_formats import InputFormat
 MOST_ROWS = 128
 # A billion empty rows take a few bytes in a file, so each counts as this much blank space.
 _EMPTY_ROW_BYTES = 64
-_STRINGS = ("string", "large_string")
+_STRINGS = ("string", "large_string", "binary", "large_binary")
 
 Restore = Callable[[Any], Any]
 

@@ -25,10 +25,15 @@ OWN_SKIPPABLE = b"\x5b\x2a\x4d\x18"
 PROMISE = OWN_SKIPPABLE + b"\x0c\0\0\0\xffstreampack<"
 # A zstd block gives at most 128 KiB, so this many bound what one call can produce.
 _ZSTD_BLOCKS_A_CALL = 16
+_ZSTD_DICTIONARY_BITS = 3
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive; unpack it first, or if it is a spreadsheet, save it as CSV",
     b"\x04\x22\x4d\x18": "lz4, which is not supported; pipe it through lz4 -dc",
 }
+
+
+class _NeedsDictionary(Exception):
+    pass
 
 
 class Decoder(Protocol):
@@ -97,6 +102,8 @@ class Zstd:
             return 8 + int.from_bytes(header[4:8], "little")
         if not header.startswith(_ZSTD_MAGIC):
             raise ValueError("junk follows the last frame")
+        if header[4] & _ZSTD_DICTIONARY_BITS:
+            raise _NeedsDictionary
         self._in_frame, self._checksum_bytes = True, header[4] & 4
         return zstandard.frame_header_size(header)
 
@@ -211,6 +218,9 @@ class Decompressor:
     def _decoded(self, decoder: Decoder, data: bytes) -> Iterator[bytes]:
         try:
             yield from filter(None, decoder.feed(data))
+        except _NeedsDictionary:
+            advice = "pipe it through zstd -dc -D DICTIONARY"
+            raise DataError(f"it was compressed with a zstd dictionary; {advice}", self._name) from None
         except (ValueError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
             raise self._fault(f"corrupt ({error})") from error
 

@@ -6,7 +6,7 @@ import pytest
 import zstandard
 from input_samples import JSON_FILES, SKIPPABLE
 from reading_kit import CLEAN, COMPRESSORS, TEXTS
-from support import texts_of
+from support import jsonl, texts_of
 
 import stream
 
@@ -75,3 +75,10 @@ def test_a_table_that_does_not_fit_in_memory_is_not_called_corrupt(tmp_path, mon
     monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", fail)
     with pytest.raises(stream.DataError, match="data: its next rows do not fit in memory"):
         texts_of(tmp_path / "data")
+
+
+def test_a_zstd_frame_that_needs_a_dictionary_is_not_called_corrupt(file):
+    samples = [jsonl([{"text": f"sample {number} of {number**2}"}]) for number in range(300)]
+    frame = zstandard.ZstdCompressor(dict_data=zstandard.train_dictionary(1024, samples)).compress(samples[0])
+    with pytest.raises(stream.DataError, match="a zstd dictionary; pipe it through zstd -dc -D"):
+        texts_of(file(frame))

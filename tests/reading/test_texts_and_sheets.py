@@ -116,6 +116,38 @@ def test_a_row_of_the_headers_names_in_another_order_stops_the_run(file, on_erro
         texts_of(path, on_error=on_error)
 
 
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        (b"id,text\n1,a\n2,b\n", []),
+        (gzip.compress(codecs.BOM_UTF8 + b'"Text"\t"id"\r\na\t1\r\nb\t2\r\n'), []),
+        (b"sep=;\nid;body\n1;a\n2;b", ["--text-field=body"]),
+    ],
+)
+def test_a_table_on_stdin_is_known_by_its_header(content, flags):
+    done = run("pack", "--tokenizer=bytes", "--pack-size=99", *flags, input=content)
+    assert json.loads(done.stdout)["input_ids"] == [97, 256, 98, 256]
+
+
+def test_junk_before_jsonl_of_no_suffix_does_not_make_it_a_table(file):
+    assert texts_of(file(b'cut, text, and more"}\n' + jsonl([{"text": "a"}])), on_error="skip") == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "content", "place"),
+    [
+        ("a.txt", "file", b"\none\r\ntwo\n\n\xc3\xa9\t\xe9 \xff", "offset 3 of line 5"),
+        ("a.txt", "paragraph", b'one\n\ntwo\n"q"\xe9', "offset 3 of line 4"),
+        ("a.txt", "line", b"one\n\xe9", "offset 0 of line 2"),
+        ("a.csv", None, b'id,text\n1,a\n2,"b\ncaf\xe9"\n', "offset 3 of line 4"),
+        ("a.csv", None, b"id,text\n1,caf\xe9\n", "offset 5 of line 2"),
+    ],
+)
+def test_bad_utf8_is_refused_with_its_place_in_the_file(file, name, unit, content, place):
+    with pytest.raises(stream.DataError, match=f"bad UTF-8: byte 0xE9 at {place};"):
+        texts_of(file(content, name), txt_record=unit)
+
+
 def test_excels_unicode_text_is_refused_with_advice_that_keeps_it_a_table(file):
     saved = "id\ttext\r\n1\tcafé\r\n"
     with pytest.raises(stream.DataError, match=r"iconv -f UTF-16 .*name the result \.tsv"):
@@ -203,6 +235,9 @@ def test_the_error_for_a_missing_extra_names_the_file_that_needs_it(file, monkey
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(stream.SettingsError, match=r"a\.txt: this needs the 'parquet' extra"):
         texts_of(file(b"PAR1\x15\x04", "a.txt"))
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    with pytest.raises(stream.SettingsError, match=r"s3://bucket/a\.jsonl: this needs the 's3' extra"):
+        texts_of("s3://bucket/a.jsonl")
 
 
 def test_a_text_that_is_too_large_or_has_another_suffix_gets_advice(file):

@@ -4,24 +4,39 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stream.errors import BadRecord, DataError
 from stream.reading.formats import BlankSpace, ChooseColumns
-from stream.reading.raw_records import Frames, Raw, too_large
+from stream.reading.raw_records import FlawedRecord, Frames, Raw, too_large
 from stream.settings import Settings, TxtRecord
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_NOT_UTF8 = re.compile("([\udc80-\udcff])")
 _INK = re.compile(r"\S")
 # The end of a line, and the blank lines after it.
 _GAP = re.compile(r"\n\s*\n")
 
 
-def raw_of(record: dict[str, Any], limit: int) -> Raw:
-    """Bytes that are not UTF-8 stay as they were, for the parser to name if they are in a field that is used."""
-    raw = _encode(record).encode(errors="surrogateescape")
+def raw_of(record: dict[str, Any], limit: int, lines: Iterable[str], first: int) -> Raw:
+    """It was made from the stretches of text in `lines`, which begin with line number `first`.
+
+    Bytes that are not UTF-8 stay as they were, for the parser to name if they are in a field that is used.
+    """
+    text = _encode(record)
+    try:
+        raw = text.encode()
+    except UnicodeEncodeError:
+        raw = FlawedRecord(text.encode(errors="surrogateescape"))
+        raw.flaw = _first_flaw("".join(lines), first)
     return raw if len(raw) <= limit else too_large(limit)
+
+
+def _first_flaw(lines: str, first: int) -> str:
+    before, byte, _ = _NOT_UTF8.split(lines, maxsplit=1)
+    line, offset = first + before.count("\n"), len(before.rpartition("\n")[2].encode())
+    return f"byte 0x{ord(byte) & 0xFF:02X} at offset {offset} of line {line}"
 
 
 class Lines:
@@ -96,7 +111,7 @@ class TextCutter:
             for number, line in enumerate([] if lines.isspace() else lines.split("\n"), self._line):
                 if line and not line.isspace():
                     frames.numbers.append(number)
-                    frames.records.append(raw_of({self._field: line}, self._limit))
+                    frames.records.append(raw_of({self._field: line}, self._limit, [line], number))
             self._line += lines.count("\n")
             return frames
         # With the end of the line before them, blank lines at the start are a gap too.
@@ -126,7 +141,7 @@ class TextCutter:
 
     def _end_record(self, frames: Frames) -> None:
         if text := "".join(self._held):
-            raw = raw_of({self._field: text[: text.index("\n", len(text.rstrip()))]}, self._limit)
+            raw = raw_of({self._field: text[: text.index("\n", len(text.rstrip()))]}, self._limit, [text], self._first)
             frames.numbers.append(self._first)
             frames.records.append(raw if isinstance(raw, bytes) else self._too_large())
         self._first, self._size, self._held = 0, 0, []

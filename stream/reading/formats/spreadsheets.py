@@ -94,7 +94,14 @@ class SheetCutter:
         self._names: set[str] = set()
         # Each key of a record, with the place of its cell and whether it stays when that is empty.
         self._columns: list[tuple[str, int, bool]] = []
-        csv.field_size_limit(max(csv.field_size_limit(), self._limit))
+
+    def is_header(self, line: bytes) -> bool:
+        """Whether an input whose name says nothing, and that begins with this line, is a table."""
+        text = line.decode(errors="replace").strip()
+        rows = ([_name_of(cell) for cell in next(csv.reader([text], delimiter=each), [])] for each in _DELIMITERS)
+        is_known = any(self._known.union(self._choose(names)[0] if len(names) > 1 else ()) & {*names} for names in rows)
+        # JSONL that was cut within a line begins with prose, which may have such a word between commas.
+        return (is_known and not text.endswith("}")) or bool(_EXCEL_HINT.fullmatch(f"{text}\n"))
 
     def feed(self, chunk: bytes) -> Iterator[Frames]:
         return self._take(self._lines.feed(chunk), final=False)
@@ -120,6 +127,7 @@ class SheetCutter:
         return self._begin(final=final) if is_due else iter(())
 
     def _begin(self, *, final: bool) -> Iterator[Frames]:
+        csv.field_size_limit(max(csv.field_size_limit(), self._limit))
         text, self._head = self._head, ""
         head = [f"{line}\n" for line in text.split("\n", _HEAD_LINES)[:-1]]
         self._header = header = self._find_header(head)
@@ -151,7 +159,7 @@ class SheetCutter:
         reader, taken, self._open = header.reader(lines), 0, []
         try:
             for cells in reader:
-                raw, count = self._record(cells), 1
+                raw, count = self._record(cells, lines[taken : reader.line_num]), 1
                 if reader.line_num > taken + 1:
                     count = (row := "".join(lines[taken : reader.line_num])).count("\n")
                     if header.delimiter == "\t" and _are_rows(row, len(header.cells)):
@@ -194,7 +202,7 @@ class SheetCutter:
     def _may_be_header(self, line: str) -> bool:
         return any(_name_of(cell) in self._known for cells in _as_rows(line) for cell in cells)
 
-    def _record(self, cells: list[str]) -> Raw | None:
+    def _record(self, cells: list[str], lines: list[str]) -> Raw | None:
         if not _filled(cells):
             return None
         if not self._keys:
@@ -211,7 +219,8 @@ class SheetCutter:
         if not len(keys) <= len(cells) <= self._width or _filled(cells[len(keys) :]):
             advice = "a cell that holds a delimiter or a line break must stand in quotes"
             return BadRecord("bad-row", f"it has {len(cells)} cells, and the header {len(keys)}; {advice}")
-        return raw_of({key: cells[at] for key, at, stays in self._columns if stays or cells[at]}, self._limit)
+        record = {key: cells[at] for key, at, stays in self._columns if stays or cells[at]}
+        return raw_of(record, self._limit, lines, self._first)
 
     def _keys_of(self, cells: list[str]) -> list[str]:
         names = list(map(_name_of, cells))
