@@ -1,6 +1,9 @@
 """A real Redis stream, whose consumer deletes what is acknowledged and is killed at random."""
 
+import ast
+import asyncio
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -8,6 +11,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pytest
 from scale_kit import command, free_port, lines, texts_in, wait_for
@@ -74,6 +78,31 @@ def port(tmp_path):
             yield port
         finally:
             server.kill()
+
+
+@pytest.mark.parametrize("protocol", [2, 3])
+def test_the_example_in_the_docs_packs_and_acknowledges(port, tmp_path, monkeypatch, protocol):
+    page = (Path(__file__).parents[2] / "docs/long-runs.md").read_text()
+    [example] = [block for block in re.findall(r"(?s)```python\n(.*?)```", page) if "redis" in block]
+    example = example.replace('"./model"', '"bytes"').replace("max_wait=60", "max_wait=0")
+    code = compile(example, "long-runs.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    monkeypatch.chdir(tmp_path)
+
+    async def until_acknowledged(*texts):
+        async with imported("redis.asyncio").Redis(host="127.0.0.1", port=port, protocol=protocol) as client:
+            for text in texts:
+                await client.xadd("texts", {"json": lines([text])})
+            job = asyncio.create_task(eval(code, {"redis": client, "stream": stream}))
+            # Trimming leaves the message at the cursor.
+            while not job.done() and await client.xlen("texts") > 1:
+                await asyncio.wait([job], timeout=0.01)
+            job.cancel()
+            with suppress(asyncio.CancelledError):
+                await job
+
+    asyncio.run(asyncio.wait_for(until_acknowledged("a", "b"), 60))
+    asyncio.run(asyncio.wait_for(until_acknowledged("c"), 60))
+    assert sorted(texts_in(stream.BinReader("packed", allow_unfinished=True))) == ["a", "b", "c"]
 
 
 def produce(client, stop):
