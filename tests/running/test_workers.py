@@ -85,7 +85,7 @@ def test_a_recipe_of_chats_text_and_packed_rows_is_the_same_bytes():
     Path("shout.py").write_text("def shout(record):\n    print('seen')\n    return {'text': record['text'].upper()}\n")
     Path("mix.yaml").write_text(
         f"tokenizer: {SMOL}\npack_size: 128\nmax_tokens: 12000\nmix:\n"
-        "  - {name: web, inputs: in, weight: 2, prepare: 'shout.py:shout'}\n"
+        "  - {name: web, inputs: in, weight: 2, prepare: 'shout.py:shout', on_error: skip}\n"
         "  - {name: chats, inputs: chats.jsonl, weight: 1, epochs: 3}\n"
         "  - {name: old, inputs: packed, weight: 1}\n"
     )
