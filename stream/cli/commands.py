@@ -188,7 +188,7 @@ def verify(output: str) -> None:
 
     if not is_folder(output):
         counts, has_layout = check_file(output)
-        limit = "" if has_layout else "; it records no pack size or vocabulary to hold them against"
+        limit = "" if has_layout else "; it records no checksums, pack size or vocabulary to hold them against"
         click.echo(f"{printable(output)}: ok: {counts.bins:,} bins, {counts.tokens:,} tokens{limit}")
         return
     opened, faults = Folder.open(output), 0

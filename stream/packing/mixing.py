@@ -30,7 +30,8 @@ from stream.model.stats import Stats
 from stream.packing.budget import Budget, Share
 from stream.settings import Settings
 
-_SHARE_TOLERANCE = 1.01
+# A source may pass its share of a budget by the greater of this part and so many tokens.
+_SHARE_TOLERANCE, _FEW_TOKENS = 0.01, 64
 # Nothing is learned from one token, and some formats cannot hold it.
 _SHORTEST = 2
 
@@ -198,7 +199,7 @@ class Mixer:
     def _wanted_of(self, source: int, waiting: _Waiting) -> int:
         """The tokens of the next record. A text that would take its source well past its share of a budget is cut."""
         tokens, taken, quota = waiting.tokens[waiting.taken], self._tokens[source], self._budget.quotas[source]
-        if taken + tokens <= quota * _SHARE_TOLERANCE or taken >= quota or not waiting.is_text:
+        if taken + tokens <= quota + max(quota * _SHARE_TOLERANCE, _FEW_TOKENS) or taken >= quota or not waiting.is_text:
             return tokens
         return min(tokens, max(math.ceil(quota) - taken, _SHORTEST))
 

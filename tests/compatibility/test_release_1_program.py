@@ -73,7 +73,7 @@ DEFAULTS = {
     "shuffle": 0,
     "seed": 0,
     "format": None,
-    "sources": False,
+    "sources": None,
     "part_bins": None,
     "follow": False,
     "max_wait": None,

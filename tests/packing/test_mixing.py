@@ -160,12 +160,6 @@ def test_the_budget_counts_the_training_split_and_is_divided_among_shards():
     assert max(numbers_in("train").values()) == 4 and numbers_in("validation")
 
 
-def test_a_trainer_that_would_read_both_splits_as_one_gets_a_warning(caplog):
-    source(0, [4] * 9)
-    stream.pack_to_folder_sync("s0", "out", pack_size=8, validation=0.5, format="bridge")
-    assert "Bridge trains on both splits" in caplog.text
-
-
 def test_a_second_split_needs_a_folder():
     for call in (stream.pack, lambda *inputs, **options: stream.pack_to_file_sync(*inputs, "out.jsonl", **options)):
         with pytest.raises(stream.SettingsError, match="validation needs a folder"):

@@ -565,3 +565,23 @@ def test_a_saved_dataset_and_a_table_in_a_bucket(front, s3, bucket):
     statuses = [503]
     front.meddle = lambda request: "state.json" in request.path and statuses and fail(request, statuses.pop(), "Busy")
     assert read(f"{bucket}/saved/*.arrow") == TEXTS and not statuses
+
+
+def test_a_damaged_part_in_bridges_validation_folder_is_made_again(s3, bucket, source, tmp_path):
+    folder, options = f"{bucket}/out", {"format": "bridge", "validation": 0.3}
+    to_folder(source, folder, **options)
+    whole = s3.cat_file(part := f"{folder}/validation/validation-00000.parquet")
+    s3.pipe_file(part, whole[::-1])
+    to_folder(source, folder, **options)
+    assert s3.cat_file(part) == whole
+    stream.pack_to_folder_sync(folder, tmp_path / "again", pack_size=512)
+    before, after = (
+        sorted(texts_in(stream.BinReader(each, split="validation"))) for each in (folder, tmp_path / "again")
+    )
+    assert before == after
+
+
+def test_a_bin_in_a_bucket_is_held_to_its_checksums(s3, bucket, source):
+    to_file(source, name := f"{bucket}/out/a.bin")
+    s3.pipe_file(name, b"\1" + s3.cat_file(name)[1:])
+    assert "checksum" in command("verify", name).stderr
