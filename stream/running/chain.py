@@ -83,7 +83,7 @@ class Chain:
     def _ahead(self, items: Stream[Item], capacity: int = AHEAD_BYTES) -> Ahead[Item]:
         if isinstance(items, Ahead):
             return items
-        self._at_end.callback((ahead := Ahead(self._group, items, capacity)).close)
+        self._at_end.callback((ahead := Ahead(self._group, items, capacity)).release)
         return ahead
 
     def _through(self, names: Iterable[StageName], batches: Batches) -> Batches:

@@ -104,6 +104,10 @@ class Ahead(Generic[Item]):
     def close(self) -> None:
         """Cancels the task, which closes the stage."""
         self._scope.cancel()
+        self.release()
+
+    def release(self) -> None:
+        """All that is left to do once the loop has ended, when nothing can be cancelled any more."""
         self._send.close()
         self._receive.close()
 
