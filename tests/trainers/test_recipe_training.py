@@ -56,6 +56,14 @@ EXPECTED = {
     }
     for name, _, context, trained in sources()
 }
+# The text that reaches a shard's budget is cut there.
+CUT = {
+    ids[:end]: {"source": "prose", "loss_mask": [1] * end}
+    for ids, each in EXPECTED.items()
+    if each["source"] == "prose"
+    for end in range(1, len(ids))
+}
+KNOWN = CUT | EXPECTED
 
 
 def pack(work, format, shards):
@@ -80,7 +88,7 @@ def watch(model):
         pieces = (batch[name][0].tensor_split(starts) for name in ("input_ids", "labels"))
         for ids, labels in zip(*pieces, strict=True):
             ids = tuple(ids.tolist())
-            mask = EXPECTED[ids]["loss_mask"]
+            mask = KNOWN[ids]["loss_mask"]
             assert labels.tolist() == [-100, *(t if m else -100 for t, m in zip(ids[1:], mask[1:], strict=True))]
             seen[module.training].append(ids)
 
@@ -109,10 +117,11 @@ def test_trl_trains_on_the_mix_and_evaluates_on_the_rest(tmp_path, monkeypatch, 
     assert {each["source"] for each in records} == SHARES.keys()
     assert len(set(held)) == len(held) and not set(held) & set(trained)
 
+    assert sum(ids in CUT for ids in trained) <= shards
     longest, total = max(map(len, EXPECTED)), sum(map(len, trained))
     assert BUDGET - shards * longest < total <= BUDGET
     for name, share in SHARES.items():
-        own = [ids for ids in trained if EXPECTED[ids]["source"] == name]
+        own = [ids for ids in trained if KNOWN[ids]["source"] == name]
         assert sum(map(len, own)) == pytest.approx(share * total, abs=shards * longest)
         assert max(Counter(own).values()) in ((2, 3, 4) if name == "sums" else (1,))
     # A source that came round again has had each of its records in one of the splits.

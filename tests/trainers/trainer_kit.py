@@ -79,7 +79,7 @@ def tiny_tokenizer():
 
 def summed_loss(model, batches):
     with torch.no_grad():
-        return sum(model(**batch, num_items_in_batch=1).loss.item() for batch in batches)
+        return sum(model(**{"use_cache": False} | batch, num_items_in_batch=1).loss.item() for batch in batches)
 
 
 def unpacked_loss(model, records):
