@@ -17,17 +17,17 @@ NOTICE = "<!-- Made by scripts/make_reference.py. Change the declarations, and r
 API_TOPICS = {
     "Packing": "pack PackRun pack_to_file pack_to_folder pack_to_file_sync pack_to_folder_sync Settings Stats",
     "Bins": "Bin Source Bins",
-    "Training": "BinDataset BinSampler BinReader",
+    "Training": "BinDataset BinMix Phase BinSampler BinReader",
     "Recipes": "load_recipe Recipe RecipeSource SourceStats",
     "Errors": "StreamError SettingsError DataError ResumeError",
     "Lengths alone": "pack_lengths BinManager",
 }
 # These members are for the package's own use. Of the classes that are named alone, so are all.
 INTERNAL = {
-    *("Settings", "Options", "SourceOptions", "Recipe.settings", "RecipeSource.settings", "BinReader.portion"),
+    *("Settings", "Options", "SourceOptions", "Recipe.settings", "RecipeSource.settings"),
     *("Batch.holding", "Batch.changed", "Batch.settle", "Batch.before", "Batch.since", "SourceStats.end_epochs"),
     *(f"Batch.{name}" for name in ("notes", "weight", "vocabulary", "progress", "met", "ends", "masked", "origin")),
-    *("Batch.held_out", "Batch.sources", "Bins.flushed", "Bins.inputs", "Sequence.tied"),
+    *("Batch.held_out", "Batch.sources", "Bins.flushed", "Bins.inputs", "Bins.held_out_of", "Sequence.tied"),
     *(f"Columns.{name}" for name in ("end_to_end", "of", "coming_from", "take", "trained", "values", "tied")),
     *("RowLayout.run_bins", "RowLayout.slots_of"),
     *("Stats.total", "Stats.update_shares", "Stats.update_fill", "Source.kept_json"),

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from stream import nemo, stages
     from stream import torch as torch
     from stream.dataset.indexed import BinDataset
+    from stream.dataset.mix import BinMix, Phase
     from stream.dataset.reader import BinReader
     from stream.dataset.sampler import BinSampler
     from stream.model.batches import Batch, Reject
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 # The command line imports this package too, and its --help must not wait for NumPy.
 _HOMES = {
     "stream.dataset.indexed": ("BinDataset",),
+    "stream.dataset.mix": ("BinMix", "Phase"),
     "stream.dataset.reader": ("BinReader",),
     "stream.dataset.sampler": ("BinSampler",),
     "stream.model.batches": ("Batch", "Reject"),
@@ -52,6 +54,7 @@ __all__ = [
     "Bin",
     "BinDataset",
     "BinManager",
+    "BinMix",
     "BinReader",
     "BinSampler",
     "Bins",
@@ -61,6 +64,7 @@ __all__ = [
     "DataError",
     "Options",
     "PackRun",
+    "Phase",
     "Recipe",
     "RecipeSource",
     "Reject",

@@ -132,7 +132,7 @@ def _named_function(value: Any) -> Any:
     return FileFunction(value) if isinstance(value, str) else _function(value)
 
 
-def _token_count(value: Any) -> int:
+def token_count(value: Any) -> int:
     match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) ?([kmbt]?)", re.sub(r"_|,(?=\d{3})", "", str(value)).lower())
     count = Fraction(match[1]) * 1000 ** " kmbt".index(match[2] or " ") if match else 0
     if not 1 <= count < 2**62 or count != int(count):
@@ -297,7 +297,7 @@ class Settings:
     shuffle: int = option(Topic.PACKING, 0, "Shuffle through a buffer of N sequences.", "N", least=0)
     seed: int = option(Topic.PACKING, 0, "The seed of --shuffle and of samples.", "S", least=0, most=2**63 - 1)
     max_tokens: int | str | None = option(
-        Topic.AMOUNT, None, "Stop at this many tokens to train on, such as 500M or 2B.", "N", convert=_token_count
+        Topic.AMOUNT, None, "Stop at this many tokens to train on, such as 500M or 2B.", "N", convert=token_count
     )
     take: Take | None = option(
         Topic.AMOUNT,

@@ -43,6 +43,40 @@ def ours(folder: str) -> Result:
     }
 
 
+def mixed(folder: str) -> Result:
+    """The rate through a mix of eight sources, each this folder, over that of the folder shuffled. They take turns."""
+    data, weights = stream.BinDataset(folder), {f"source {number}": number for number in range(1, 9)}
+    mix = stream.BinMix(dict.fromkeys(weights, folder), [stream.Phase(weights, bins=len(data))])
+    orders, seconds = [iter(stream.BinSampler(each)) for each in (data, mix)], [0.0, 0.0]
+    for _ in range(len(data) // 500):
+        for number, each in enumerate((data, mix)):
+            seconds[number] += _seconds(lambda: [each[index] for index in islice(orders[number], 500)])  # noqa: B023
+    return {"ratio": seconds[0] / seconds[1]}
+
+
+def large_mix() -> Result:
+    """Ten trillion tokens in 200 sources. Each is a link to one folder, whose 1,500 parts are links to one part."""
+    stream.pack_to_folder_sync([{"input_ids": [1] * 8192}] * 4096, "one", pack_size=8192)
+    manifest = json.loads(Path("one/manifest.json").read_text())
+    [part] = manifest["parts"]
+    for number in range(1, 1500):
+        Path("one", name := f"part-{number:05d}.jsonl.zst").hardlink_to("one/part-00000.jsonl.zst")
+        manifest["parts"].append(part | {"files": [part["files"][0] | {"name": name}]})
+    manifest["stats"] |= {name: 1500 * manifest["stats"][name] for name in ("bins", "tokens_out")}
+    Path("one/manifest.json").write_text(json.dumps(manifest, indent=1))
+    sources = {f"source {number}": f"link-{number}" for number in range(200)}
+    for link in sources.values():
+        Path(link).symlink_to("one")
+    opening, phases = stream.BinMix, [stream.Phase(dict.fromkeys(sources, 1), tokens=each) for each in ("9T", "1T")]
+    began = time.perf_counter()
+    mix = opening(sources, phases)
+    seconds = time.perf_counter() - began
+    first, last = (range(start, start + 2000) for start in (0, len(mix) - 2000))
+    _seconds(lambda: [mix[index] for index in range(10_000, 10_400)])  # Each source is opened at its first bin.
+    costs = [_seconds(lambda own=own: [mix[index] for index in own]) / 2 for own in (first, last)]
+    return {"seconds": seconds, "first_ms": costs[0], "last_ms": costs[1]}
+
+
 def unindexed_bytes(folder: str) -> Result:
     """The parts' size as one zstd frame, or in row groups of 500, which is how version 1 of the format has them."""
     import pyarrow.parquet

@@ -1,4 +1,4 @@
-"""Histograms and tables for a terminal."""
+"""Histograms for a terminal."""
 
 from collections import Counter
 
@@ -19,9 +19,3 @@ def histogram(title: str, classes: dict[str, int]) -> None:
     for label, count in classes.items():
         bar = "#" * -(-count * _BAR_WIDTH // max(classes.values()))
         click.echo(f"{label:>15} {count:>9,} {bar}".rstrip())
-
-
-def table(rows: list[list[str]]) -> list[str]:
-    """The first column is flush left, and the others flush right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for first, *rest in rows]

@@ -12,10 +12,11 @@ from typing import Any
 
 import click
 
-from stream.cli.charts import histogram, length_classes, table
+from stream.cli.charts import histogram, length_classes
 from stream.cli.packing import check_stats_path, log_to_stderr, progress_bar
 from stream.errors import DataError, io_errors, printable
 from stream.formats import format_of
+from stream.model.tables import table
 from stream.running.host import Host, tune_process
 from stream.running.lengths import CHOICES, Lengths, measure, sizes_for
 from stream.settings import Settings

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from stream.cli.charts import table
 from stream.errors import printable
 from stream.model.stats import SourceStats, Stats
+from stream.model.tables import table
 from stream.settings import Settings
 
 _POOR_FILL = 0.95

@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 
@@ -57,6 +58,14 @@ def _callers() -> dict[str, Any]:
             callers[frame.f_code.co_qualname.partition(".")[0]] = frame.f_locals.get("self")
         frame = frame.f_back
     return callers
+
+
+def is_shuffler(frame: FrameType | None) -> bool:
+    """Whether it is that of a sampler of torch's that will shuffle."""
+    if frame is None or not frame.f_globals.get("__name__", "").startswith(("torch.utils.data.", "torchdata.")):
+        return False
+    name = frame.f_code.co_qualname
+    return name.startswith("RandomSampler.") or (name == "DistributedSampler.__init__" and frame.f_locals["shuffle"])
 
 
 def processes_in_job() -> int:

@@ -1,7 +1,7 @@
 """A number that tells one dataset from another with as many bins. Saved states rely on its exact value."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,13 @@ _BYTES = 6
 
 def fingerprint_of(data: Any) -> int:
     """From the text in `data.fingerprint`, or without one from the tokens and labels of some evenly spaced bins."""
-    own = getattr(data, "fingerprint", None)
+    own = getattr(getattr(data, "viewed", data), "fingerprint", None)
+    return number_of(_samples(data) if own is None else [str(own).encode()])
+
+
+def number_of(pieces: Iterable[bytes]) -> int:
     digest = hashlib.sha256()
-    for piece in _samples(data) if own is None else [str(own).encode()]:
+    for piece in pieces:
         digest.update(hashlib.sha256(piece).digest())
     return int.from_bytes(digest.digest()[:_BYTES], "big")
 

@@ -24,12 +24,13 @@ class Folder:
     problems: list[str]
 
     @classmethod
-    def open(cls, location: PathLike) -> "Folder":
+    def open(cls, location: PathLike, *, brief: bool = False) -> "Folder":
+        """A `brief` one knows neither its parts nor its inputs, which are most of a large manifest."""
         location = os.fspath(location)
         with io_errors(location, "read it"):
             store = open_store(location)
             try:
-                manifests = read_manifests(store, location)
+                manifests = read_manifests(store, location, brief=brief)
             except ResumeError as error:
                 raise DataError(str(error)) from error
         if not manifests:
@@ -41,7 +42,7 @@ class Folder:
             who = f"shard {names.shard}/{names.shards}" if names.shards > 1 else "the run"
             if not manifest.complete:
                 problems.append(f"{who} is unfinished")
-            elif (listed := sum(part.bins for part in manifest.parts)) != manifest.stats.bins:
+            elif (listed := sum(part.bins for part in manifest.parts)) != manifest.stats.bins and not brief:
                 problems.append(f"{who} wrote {manifest.stats.bins:,} bins, but its manifest lists {listed:,}")
             if differences := reference.differences(manifest):
                 problems.append(f"{who} does not match shard {first.shard}/{first.shards}: {differences}")
@@ -95,9 +96,9 @@ def _unequal_readings(manifests: list[Manifest]) -> list[str]:
             names |= {each.name: None for each in inputs if own[each.line, each.crc] > shared[each.line, each.crc]}
         advice = "; if it is still there, run each shard again with --append"
     else:
-        first: dict[tuple[str, int], tuple[int, int]] = {}
+        first: dict[tuple[str | None, str, int], tuple[int, int]] = {}
         for each in (each for manifest in manifests for each in manifest.inputs if each.done and not each.sample):
-            if first.setdefault((each.name, each.append), (each.line, each.crc)) != (each.line, each.crc):
+            if first.setdefault((each.source, each.name, each.append), (each.line, each.crc)) != (each.line, each.crc):
                 names[each.name] = None
         advice = ""
     return [f"the shards did not read the same records from {name}{advice}" for name in names]

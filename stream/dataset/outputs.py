@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from stream.model.bins import Bin
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class FolderPart:
     location: str
     format: FormatName
@@ -132,6 +132,21 @@ def bin_files(location: PathLike, split: str, *, allow_unfinished: bool) -> list
     if not allow_unfinished:
         folder.require_finished()
     return parts
+
+
+def rows_of_source(files: list[BinFile], source: str, location: str) -> list[tuple[int, range]]:
+    """Where the validation bins of one source of a recipe are: a file's number, and some of its rows."""
+    found: dict[str, list[tuple[int, range]]] = {}
+    for number, file in enumerate(files):
+        start = 0
+        for name, bins in (isinstance(file, FolderPart) and file.part.by_source) or [("", 0)]:
+            found.setdefault(name, []).append((number, range(start, start := start + bins)))
+    if "" in found:
+        cause = "only the validation split of a recipe's folder keeps its sources apart, from format version 3 on"
+        raise SettingsError(cause, f"{location}: ")
+    if source not in found:
+        raise SettingsError(f"no bin of {source!r} was held out, but of {', '.join(found) or 'none'}", f"{location}: ")
+    return found[source]
 
 
 def parts_of(folder: Folder, split: str) -> list[BinFile]:

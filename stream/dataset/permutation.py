@@ -16,7 +16,7 @@ _LEAST_HALF_BITS = 4
 class Permutation:
     """A Feistel network shuffles the next power of four. A value beyond `size` is put through again until it fits."""
 
-    def __init__(self, size: int, seed: int, epoch: int) -> None:
+    def __init__(self, size: int, seed: int | str, epoch: int) -> None:
         self._size = np.uint64(size)
         self._half_bits = np.uint64(max(_LEAST_HALF_BITS, -(-(size - 1).bit_length() // 2)))
         self._keys = np.frombuffer(hashlib.shake_128(f"{seed}/{epoch}/{size}".encode()).digest(8 * _ROUNDS), "<u8")

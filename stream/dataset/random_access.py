@@ -31,12 +31,22 @@ from stream.stored.parts import checked_files
 class IndexedPart:
     """Its manifest says whether it has an index, so nothing is read before `open`."""
 
+    # A large dataset has hundreds of thousands.
+    __slots__ = ("cache_key", "file", "format", "needs_copy")
+
     def __init__(self, file: FolderPart) -> None:
-        self.file, self.name, self.format = file, file.name, file.format
+        self.file, self.format = file, file.format
         has_index = file.part.index_crc is not None
-        self.checksum: str | None = _key([each.sha256 for each in file.part.files])
         self.cache_key = None if has_index else self.checksum
         self.needs_copy = not has_index and FORMATS[file.format].can_stream
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def checksum(self) -> str | None:
+        return _key([each.sha256 for each in self.file.part.files])
 
     def open(self, cache: DiskCache) -> Blocks:
         part = self.file.part

@@ -59,12 +59,10 @@ class BinReader:
     def __iter__(self) -> Iterator[Bin]:
         if self._world_size == 1 and self._seed is None:  # This needs no count, which a pipe cannot give.
             return (packed for file in self._files for packed in file.read())
-        return self.portion(0, 1)
+        return self._own_share()
 
-    def portion(self, worker: int, workers: int) -> Iterator[Bin]:
-        """One of `workers` disjoint stretches of this rank's share. Each is as long on every rank."""
-        share = len(self)
-        start, end = (self._rank * share + share * edge // workers for edge in (worker, worker + 1))
+    def _own_share(self) -> Iterator[Bin]:
+        start, end = self._rank * len(self), (self._rank + 1) * len(self)
         for number in self._order(len(self._files), "parts"):
             size = self._sizes[number]
             first, last = max(start, 0), min(end, size)

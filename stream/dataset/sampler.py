@@ -2,12 +2,13 @@
 
 import logging
 import operator
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import cached_property
 
 from stream.dataset.accelerate_states import guard_save_state
 from stream.dataset.calling_loader import Loader, calling_loader, processes_in_job
 from stream.dataset.fingerprint import fingerprint_of
+from stream.dataset.mix import mix_in
 from stream.dataset.permutation import Permutation
 from stream.errors import ResumeError, SettingsError
 
@@ -22,6 +23,9 @@ class BinSampler:
     turn of the ranks. The `left_over` bins are others in each epoch.
 
     `len` is this rank's share of a whole epoch, also after resuming, so that a schedule made from it stays the same.
+
+    A `BinMix` is taken in its own order, whatever the seed, and has one epoch. Its state loads into any mix that is the
+    same up to its place.
 
     A state names its data by `data.fingerprint`, a text that a dataset may have, or else by a sample of its bins.
     """
@@ -43,11 +47,14 @@ class BinSampler:
         if global_batch is not None and (global_batch < 1 or global_batch % world_size):
             raise SettingsError(f"global_batch must be a multiple of world_size, {world_size}, not {global_batch}")
         self._data, self._bins, self._seed = data, len(data), operator.index(seed)
+        self._mix = mix_in(data)
         self._rank, self._world_size, self._global_batch = rank, world_size, global_batch
         self._turn = global_batch or world_size
         if 0 < self._bins < self._turn:
             raise SettingsError(f"one step takes {self._turn} bins, and there are only {self._bins}")
         self.left_over = self._bins % self._turn
+        # Where the last pass ended or will end, before the bins that are left over.
+        self._stop = self._bins - self.left_over
         # The epoch that was resumed. Going back before it would repeat bins.
         self._resumed_epoch = 0
         # What `set_epoch` was last given, until a pass begins.
@@ -135,15 +142,21 @@ class BinSampler:
         self._move(self._epoch, start)
         self._asked_epoch, self._is_ahead = None, loader.runs_ahead
         self._pass = this_pass = object()
-        order = Permutation(self._bins, self._seed, self._epoch)
-        places = range(start + self._rank, self._bins - (self._bins - start) % self._turn, ranks)
-        for index in order.along(places):
+        self._stop = self._bins - (self._bins - start) % self._turn
+        for index in self._indices(self._epoch, range(start + self._rank, self._stop, ranks)):
             if self._pass is not this_pass:
                 raise SettingsError("the sampler was moved or begun again during this pass: leave the loop first")
             self._consumed += ranks
             yield index
         if self._pass is this_pass:
             self._start, self._consumed, self._has_ended = 0, self._bins, True
+
+    def _indices(self, epoch: int, places: range) -> Iterable[int]:
+        if self._mix is None:
+            return Permutation(self._bins, self._seed, epoch).along(places)
+        if epoch:
+            raise SettingsError("a mix is trained on once, and this one is at its end; to go on, give it another phase")
+        return places
 
     def _check_division(self, loader: Loader) -> None:
         if loader.dispatches:
@@ -196,7 +209,9 @@ class BinSampler:
         self._resume(*place)
 
     def _resume(self, epoch: int, consumed: int) -> None:
-        self._move(epoch, self._bins if self._bins - consumed < self._turn else consumed)
+        is_over = self._bins - consumed < self._turn
+        self._stop = consumed if is_over and consumed < self._bins else self._stop
+        self._move(epoch, self._bins if is_over else consumed)
         self._resumed_epoch, self._asked_epoch, self._is_placed = epoch, None, True
 
     def _place(self, step: int | None, consumed: int | None) -> tuple[int, int]:
@@ -219,7 +234,7 @@ class BinSampler:
     def bins_of_step(self, step: int) -> list[int]:
         """The indices that all ranks together train on in one step. Steps count from 0, through all epochs."""
         epoch, start = self._start_of(step)
-        return Permutation(self._bins, self._seed, epoch).at(range(start, start + self._turn))
+        return list(self._indices(epoch, range(start, start + self._turn)))
 
     def state_dict(self, *, step: int | None = None, consumed: int | None = None) -> dict[str, int]:
         """The same on every rank. Under a loader that prefetches, call `finish_step` or say how far training is."""
@@ -238,9 +253,13 @@ class BinSampler:
                 "call finish_step() after each optimizer step, or state_dict(step=...) or state_dict(consumed=...)"
             )
         self._has_saved = True
-        order = {"seed": self._seed, "bins": self._bins, "data": self._fingerprint}
-        place = {"epoch": epoch, "consumed": self._rounded(epoch, consumed)}
-        return order | {"global_batch": self._global_batch or 0} | place
+        if self._mix is None:
+            consumed, data = self._rounded(epoch, consumed), self._fingerprint
+        else:  # A longer mix goes on with the bins that this one has left over.
+            epoch, consumed = 0, self._stop if epoch or consumed == self._bins else consumed
+            data = self._mix._fingerprint_until(consumed)
+        order = {"seed": self._seed, "bins": self._bins, "data": data, "global_batch": self._global_batch or 0}
+        return order | {"epoch": epoch, "consumed": consumed}
 
     def _rounded(self, epoch: int, consumed: int) -> int:
         """The end of a pass counts as that of the epoch, so that the epoch is over for fewer ranks too."""
@@ -277,13 +296,15 @@ class BinSampler:
     def _check_state(self, state: Mapping[str, int]) -> None:
         if any(not isinstance(state.get(key), int) for key in ("seed", "bins", "epoch", "consumed")):
             raise ResumeError("this is not the state of a BinSampler")
-        if (state["seed"], state["bins"]) != (self._seed, self._bins):
+        if self._mix is not None:
+            self._check_mix(state)
+        elif (state["seed"], state["bins"]) != (self._seed, self._bins):
             raise ResumeError(
                 f"the state is of {state['bins']} bins with seed {state['seed']}, and this sampler has {self._bins} "
                 f"with seed {self._seed}, so their orders differ"
             )
         # A state of the second release has neither of these keys.
-        if "data" in state and state["data"] != self._fingerprint:
+        elif "data" in state and state["data"] != self._fingerprint:
             raise ResumeError("the state is of other data, though of as many bins")
         if "global_batch" in state and state["global_batch"] != (self._global_batch or 0):
             raise ResumeError(
@@ -292,3 +313,12 @@ class BinSampler:
             )
         if state["epoch"] < 0 or not 0 <= state["consumed"] <= self._bins:
             raise ResumeError(f"the state is damaged: {dict(state)}")
+
+    def _check_mix(self, state: Mapping[str, int]) -> None:
+        assert self._mix is not None
+        place = state["consumed"]
+        if not 0 <= place <= self._bins or state.get("data") != self._mix._fingerprint_until(place):
+            raise ResumeError(
+                f"the state is of other data than this mix has in its first {place:,} bins: keep the seed, the sources "
+                f"and the phases up to there, as the old mix's phases_until({place}) gives them"
+            )

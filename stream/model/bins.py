@@ -90,8 +90,9 @@ class Bins:
     flushed: bool = False
     # The names of all inputs read so far, which no writer may overwrite. The list grows as the run goes on.
     inputs: list[str] = field(default_factory=list)
-    # These belong to the validation split.
+    # These belong to the validation split, and there to this source of a recipe.
     held_out: bool = False
+    held_out_of: str = ""
 
     def __len__(self) -> int:
         return len(self.bounds) - 1

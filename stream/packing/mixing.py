@@ -41,8 +41,8 @@ class Mixed:
     """What has been taken: as stretches of the sources' batches, and in the order of the mix."""
 
     batches: list[Batch[Sequence]] = field(default_factory=list)
-    # Runs of sequences, each with whether it is held out.
-    runs: list[tuple[bool, list[Sequence]]] = field(default_factory=list)
+    # Runs of sequences, each with the name of its source if it is held out.
+    runs: list[tuple[str | None, list[Sequence]]] = field(default_factory=list)
     rejects: list[Reject] = field(default_factory=list)
     # The sources that have been read to their end.
     ended: list[int] = field(default_factory=list)
@@ -199,13 +199,17 @@ class Mixer:
     def _wanted_of(self, source: int, waiting: _Waiting) -> int:
         """The tokens of the next record. A text that would take its source well past its share of a budget is cut."""
         tokens, taken, quota = waiting.tokens[waiting.taken], self._tokens[source], self._budget.quotas[source]
-        if taken + tokens <= quota + max(quota * _SHARE_TOLERANCE, _FEW_TOKENS) or taken >= quota or not waiting.is_text:
+        if (
+            taken + tokens <= quota + max(quota * _SHARE_TOLERANCE, _FEW_TOKENS)
+            or taken >= quota
+            or not waiting.is_text
+        ):
             return tokens
         return min(tokens, max(math.ceil(quota) - taken, _SHORTEST))
 
     def _take(self, source: int) -> None:
         waiting, mixed, budget = self._queues[source][0], self._mixed, self._budget.tokens
-        _, stats, _, _, sample = self._shares[source]
+        name, stats, _, _, sample = self._shares[source]
         whole, wanted = waiting.tokens[waiting.taken], self._wanted_of(source, waiting)
         allowed = wanted if budget is None else min(wanted, budget - self._total)
         if allowed < wanted:
@@ -215,10 +219,11 @@ class Mixer:
         place, batch = waiting.taken, waiting.batch
         line, tokens = waiting.lines[place], waiting.tokens[place]
         if sequences := batch.records[waiting.bounds[place] : waiting.bounds[place + 1]]:
-            if mixed.runs and mixed.runs[-1][0] == (line in batch.held_out):
+            side = name if line in batch.held_out else None
+            if mixed.runs and mixed.runs[-1][0] == side:
                 mixed.runs[-1][1].extend(sequences)
             else:
-                mixed.runs.append((line in batch.held_out, sequences))
+                mixed.runs.append((side, sequences))
         mixed.rejects += waiting.rejects.get(line, ())
         waiting.taken += 1
         self._touched[waiting] = None

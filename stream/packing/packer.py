@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, zip_longest
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,8 @@ from stream.settings import Settings
 if TYPE_CHECKING:
     from stream.model.bins import Bins
 
+_FEWEST_OPEN_BINS = 8
+
 
 class PackerState(msgspec.Struct):
     """The sequences that have been read and not yet handed over."""
@@ -31,10 +33,16 @@ class PackerState(msgspec.Struct):
     # The open bins of the validation split, and the places in `ready` of its complete ones.
     held_out: OpenBins | None = None
     ready_held_out: list[int] = []
+    # In a recipe each source has validation bins of its own: the open ones, and whose each complete one is.
+    held_out_by_source: dict[str, OpenBins] = {}
+    ready_sources: list[str] = []
 
 
 class Packer:
-    """`count` is shown the bins as they are completed. One that `keeps_bins` holds each until it is `delivered`."""
+    """`count` is shown the bins as they are completed. One that `keeps_bins` holds each until it is `delivered`.
+
+    A bin's side is None for the training split. For the validation split it is its source's name, of so many `sources`.
+    """
 
     def __init__(
         self,
@@ -44,22 +52,24 @@ class Packer:
         count: Callable[[list[FullBin], RowLayout, bool], None],
         *,
         keeps_bins: bool,
+        sources: int = 1,
     ) -> None:
         self._settings = settings
         self._layout = layout
         self._count = count
         self._keeps_bins = keeps_bins
         self._train = Binner(settings, layout, *((saved.open, saved.shuffle) if saved else ()))
-        self._validation: Binner | None = None
-        if settings.validation or (saved and saved.held_out):
-            self._open_validation(saved.held_out if saved else None)
-        ready, held_out = (saved.ready, set(saved.ready_held_out)) if saved else ([], set())
-        self._undelivered = deque((place in held_out, full) for place, full in enumerate(ready))
+        open_bins = min(settings.open_bins, max(settings.open_bins // sources, _FEWEST_OPEN_BINS))
+        self._validation_settings = replace(settings, shuffle=0, open_bins=open_bins)
+        saved = saved or PackerState(OpenBins(0, 0, []))
+        self._validation = {
+            side: Binner(self._validation_settings, layout, each) for side, each in saved.held_out_by_source.items()
+        }
+        if saved.held_out:
+            self._validation[""] = Binner(replace(settings, shuffle=0), layout, saved.held_out)
+        sides = dict(zip_longest(saved.ready_held_out, saved.ready_sources, fillvalue=""))
+        self._undelivered = deque((sides.get(place), full) for place, full in enumerate(saved.ready))
         self._ungathered = list(self._undelivered)
-
-    def _open_validation(self, saved: OpenBins | None = None) -> Binner:
-        self._validation = Binner(replace(self._settings, shuffle=0), self._layout, saved)
-        return self._validation
 
     @property
     def layout(self) -> RowLayout:
@@ -67,13 +77,16 @@ class Packer:
 
     def state(self) -> dict[str, Any]:
         ready, (open_bins, shuffle) = list(self._undelivered), self._train.state()
+        held_out = {side: self._validation[side].state()[0] for side in sorted(self._validation)}
         return {
             "layout": self._layout,
             "open": open_bins,
             "shuffle": shuffle,
             "ready": [full for _, full in ready],
-            "held_out": self._validation.state()[0] if self._validation else None,
-            "ready_held_out": [place for place, (held_out, _) in enumerate(ready) if held_out],
+            "held_out": held_out.pop("", None),
+            "held_out_by_source": held_out,
+            "ready_held_out": [place for place, (side, _) in enumerate(ready) if side is not None],
+            "ready_sources": [side for side, _ in ready if side is not None],
         }
 
     def settle_layout(self, first: Batch[Sequence], masked: bool | None) -> None:
@@ -91,10 +104,11 @@ class Packer:
         size = vocabulary.size if vocabulary else None
         self._layout = msgspec.structs.replace(self._layout, pad_id=pad_id, masked=masked, vocab_size=size)
 
-    def add(self, sequences: list[Sequence], lengths: list[int] | None = None, *, held_out: bool = False) -> None:
-        # A packed input may bring a validation split that no option has asked for.
-        binner = (self._validation or self._open_validation()) if held_out else self._train
-        self._complete(binner.add(sequences, lengths), held_out)
+    def add(self, sequences: list[Sequence], lengths: list[int] | None = None, *, side: str | None = None) -> None:
+        if side is not None and side not in self._validation:
+            self._validation[side] = Binner(self._validation_settings, self._layout)
+        binner = self._train if side is None else self._validation[side]
+        self._complete(binner.add(sequences, lengths), side)
 
     def start_clock(self) -> None:
         """Something waits for a commit, though it may be in no bin."""
@@ -102,13 +116,13 @@ class Packer:
 
     @property
     def is_overdue(self) -> bool:
-        return self._train.is_overdue or bool(self._validation and self._validation.is_overdue)
+        return self._train.is_overdue or any(each.is_overdue for each in self._validation.values())
 
     def flush(self) -> None:
         # The validation split goes first, so that it needs no part of its own after the last of the other.
-        if self._validation:
-            self._complete(self._validation.flush(), held_out=True)
-        self._complete(self._train.flush(), held_out=False)
+        for side in sorted(self._validation):
+            self._complete(self._validation[side].flush(), side)
+        self._complete(self._train.flush(), None)
 
     @property
     def has_bins(self) -> bool:
@@ -122,22 +136,23 @@ class Packer:
         from stream.model.bins import gather
 
         marked, self._ungathered, step = self._ungathered, [], self._layout.run_bins
-        runs: list[tuple[bool, list[FullBin]]] = []
-        for held_out, run in groupby(marked, itemgetter(0)):
+        runs: list[tuple[str | None, list[FullBin]]] = []
+        for side, run in groupby(marked, itemgetter(0)):
             full = [each for _, each in run]
-            runs += [(held_out, full[start : start + step]) for start in range(0, len(full), step)]
-        for number, (held_out, full) in enumerate(runs or [(False, [])], 1):
+            runs += [(side, full[start : start + step]) for start in range(0, len(full), step)]
+        for number, (side, full) in enumerate(runs or [(None, [])], 1):
             bins = gather(full, self._layout, sources=sources)
-            yield replace(bins, flushed=flushed and number >= len(runs), held_out=held_out)
+            is_last = flushed and number >= len(runs)
+            yield replace(bins, flushed=is_last, held_out=side is not None, held_out_of=side or "")
 
     def delivered(self, bins: int) -> None:
         """The next so many are now another's to keep. Any thread may say so."""
         for _ in range(bins):
             self._undelivered.popleft()
 
-    def _complete(self, bins: list[FullBin], held_out: bool) -> None:
-        self._count(bins, self._layout, held_out)
-        marked = [(held_out, full) for full in bins]
+    def _complete(self, bins: list[FullBin], side: str | None) -> None:
+        self._count(bins, self._layout, side is not None)
+        marked = [(side, full) for full in bins]
         self._ungathered += marked
         if self._keeps_bins:
             self._undelivered += marked

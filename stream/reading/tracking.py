@@ -52,6 +52,9 @@ class Tracker:
             with closing(stream):
                 for frames in stream:
                     look(frames.records)
+                    if self.position.sample and not frames.records:  # Not idle: it has only taken none of these.
+                        yield Batch("")
+                        continue
                     held.append(self.batch(frames))
                     while len(held) > (self.position.size is not None and bool(frames.records)):
                         yield held.pop(0)

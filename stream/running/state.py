@@ -67,7 +67,9 @@ class State:
         self._rejects = RejectsFile(settings.rejects, buffers.rejects_bytes if buffers else 0)
         self._positions = Positions(plan.schedule.starts)
         layout = saved.layout if saved else layout_for(settings)
-        self._packer = Packer(settings, layout, buffers, self._account.count_bins, keeps_bins=run.resumable)
+        self._packer = Packer(
+            settings, layout, buffers, self._account.count_bins, keeps_bins=run.resumable, sources=len(plan.sources)
+        )
         self._parts = (self._account, self._mixer, self._rejects, self._positions, self._packer)
 
     def _shares(self) -> list[Share]:
@@ -105,7 +107,7 @@ class State:
             lengths = batch.columns.lengths
             self._count(batch, int(lengths.sum()))
             self._rejects.append(sorted(batch.rejects, key=lambda reject: reject.line))
-            self._packer.add(batch.records, lengths.tolist(), held_out=bool(batch.held_out))
+            self._packer.add(batch.records, lengths.tolist(), side="" if batch.held_out else None)
             return batch.origin.failure if batch.origin else None
         mixed = self._mixer.feed(batch)
         for taken in mixed.batches:
@@ -113,8 +115,8 @@ class State:
         self._rejects.append(mixed.rejects)
         for source in mixed.ended:
             self._account.require_some_packed(source)
-        for held_out, sequences in mixed.runs:
-            self._packer.add(sequences, held_out=held_out)
+        for side, sequences in mixed.runs:
+            self._packer.add(sequences, side=side)
         return mixed.failure
 
     def _count(self, batch: Batch[Sequence], tokens: int) -> None:

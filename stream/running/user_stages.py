@@ -110,5 +110,5 @@ def _identity(item: Any) -> tuple[Any, ...]:
     if hasattr(item, "seq_lengths") and hasattr(item, "bounds"):
         trained = None if item.loss_mask is None else int(item.loss_mask.sum())
         sizes = list(item.bounds), item.seq_lengths.tolist(), len(item.input_ids), trained
-        return *sizes, list(item.sources or ()), item.layout, item.flushed, item.held_out
+        return *sizes, list(item.sources or ()), item.layout, item.flushed, item.held_out, item.held_out_of
     return (None,)

@@ -120,6 +120,9 @@ class RemoteStore:
             return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
         return {}
 
+    def names(self) -> list[str]:
+        return list(self.sizes())
+
     def read(self, name: str) -> bytes | None:
         url = f"{self._url}/{name}"
         with suppress(FileNotFoundError):

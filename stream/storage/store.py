@@ -16,6 +16,9 @@ class Store(Protocol):
     def sizes(self, folder: str = "") -> dict[str, int]:
         """The entries directly in `folder`, subfolders included, by their last name. Empty if it does not exist."""
 
+    def names(self) -> list[str]:
+        """Those of `sizes()`, which takes longer on a disk."""
+
     def read(self, name: str) -> bytes | None:
         """A small file's content, or None if there is no such file."""
 
@@ -67,6 +70,12 @@ class LocalStore:
                 return {entry.name: size for entry in entries if (size := _size(entry)) is not None}
         except FileNotFoundError:
             return {}
+
+    def names(self) -> list[str]:
+        try:
+            return os.listdir(self._root)
+        except FileNotFoundError:
+            return []
 
     def read(self, name: str) -> bytes | None:
         try:

@@ -37,10 +37,14 @@ def _entries(buffers: Buffers) -> Iterator[tuple[type, dict[str, Any]]]:
     bins, shuffle = buffers.open, buffers.shuffle
     counts = {"added": bins.added, "emitted": bins.emitted, "rejects_bytes": buffers.rejects_bytes}
     held = buffers.held_out
-    split = {"held_out": held and (held.added, held.emitted), "ready_held_out": buffers.ready_held_out}
-    yield Head, {**counts, **split, "generator": shuffle and shuffle.generator}
+    split: dict[str, Any] = {"held_out": held and (held.added, held.emitted), "ready_held_out": buffers.ready_held_out}
+    by_source = buffers.held_out_by_source
+    split |= {"held_out_by_source": {name: (each.added, each.emitted) for name, each in by_source.items()}}
+    yield Head, {**counts, **split, "ready_sources": buffers.ready_sources, "generator": shuffle and shuffle.generator}
     for each in filter(None, (bins, held)):
         yield from ((OpenBin, {"age": age, "sequences": own, "held_out": each is held}) for age, own in each.bins)
+    for name, each in by_source.items():
+        yield from ((OpenBin, {"age": age, "sequences": own, "source": name}) for age, own in each.bins)
     yield from ((Shuffled, {"sequence": sequence}) for sequence in (shuffle.held if shuffle else ()))
     yield from ((ReadyBin, {"sequences": sequences}) for sequences in buffers.ready)
 
@@ -54,9 +58,14 @@ def read_buffers(path: Path) -> Buffers:
     buffers = Buffers(
         OpenBins(head.added, head.emitted, []), shuffle, [], held, head.ready_held_out, rejects_bytes=head.rejects_bytes
     )
+    buffers.held_out_by_source = {
+        name: OpenBins(counts[0], counts[1], []) for name, counts in head.held_out_by_source.items()
+    }
+    buffers.ready_sources = head.ready_sources
     for entry in entries:
         if isinstance(entry, OpenBin):
             bins = held if held and entry.held_out else buffers.open
+            bins = bins if entry.source is None else buffers.held_out_by_source[entry.source]
             bins.bins.append((entry.age, [(_own(each[0]), *each[1:]) for each in entry.sequences]))
         elif isinstance(entry, ReadyBin):
             buffers.ready.append(list(map(_own, entry.sequences)))

@@ -48,6 +48,13 @@ def decode_manifest(stored: bytes, name: str) -> Manifest:
         return _decode(stored, schemas.Manifest, Manifest)
 
 
+def decode_totals(stored: bytes, name: str) -> Manifest:
+    """A manifest without its parts and inputs."""
+    with _reading(name):
+        fields = msgspec.json.decode(stored, type=dict[str, msgspec.Raw])
+    return decode_manifest(msgspec.json.encode({**fields, "parts": [], "inputs": []}), name)
+
+
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
     body = _encode(checkpoint, version_3.Checkpoint)
     return msgspec.json.encode(_Sealed(FORMAT_VERSION, hashlib.sha256(body).hexdigest(), msgspec.Raw(body)))

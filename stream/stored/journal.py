@@ -12,7 +12,7 @@ import hashlib
 from typing import NamedTuple
 
 from stream.storage.store import Store
-from stream.stored.codec import decode_checkpoint, decode_manifest
+from stream.stored.codec import decode_checkpoint, decode_manifest, decode_totals
 from stream.stored.manifest import Manifest, Names
 
 
@@ -39,7 +39,10 @@ def read_history(store: Store, location: str, names: Names, until: str | None = 
     return History(manifest, head, entries)
 
 
-def read_manifests(store: Store, location: str) -> dict[Names, Manifest]:
-    """Those of all the shards in a folder."""
-    shards = filter(None, map(Names.of_manifest, sorted(store.sizes())))
+def read_manifests(store: Store, location: str, *, brief: bool = False) -> dict[Names, Manifest]:
+    """Those of all the shards in a folder. `brief` ones have no parts and no inputs, and may lag behind the journal."""
+    shards = filter(None, map(Names.of_manifest, sorted(each for each in store.names() if each.startswith("manifest"))))
+    if brief:
+        stored = {names: store.read(names.manifest) for names in shards}
+        return {names: decode_totals(each, f"{location}/{names.manifest}") for names, each in stored.items() if each}
     return {names: history.manifest for names in shards if (history := read_history(store, location, names))}

@@ -71,6 +71,8 @@ class Part(Counts, kw_only=True):
     split: Split = "train"
     # Ties the checksums in its index to this entry. A part of the first release or of NeMo has no index.
     index_crc: int | None = None
+    # Of a recipe's validation split: its bins in order, as a source's name and a number of bins that are that one's.
+    by_source: tuple[tuple[str, int], ...] = ()
 
 
 class Manifest(Ledger, kw_only=True):

@@ -84,6 +84,9 @@ class Buffers(version_1.Buffers):
     ready: list[list[Sequence]]  # type: ignore[assignment]
     held_out: OpenBins | None = None
     ready_held_out: list[int] = []
+    # Written from version 3 on.
+    held_out_by_source: dict[str, OpenBins] = {}
+    ready_sources: list[str] = []
 
 
 class Ledger(version_1.Ledger, kw_only=True):
@@ -130,6 +133,9 @@ class Head(Struct, tag=True):
     # The validation split's `added` and `emitted`, and the places of its bins among the ready ones.
     held_out: tuple[int, int] | None = None
     ready_held_out: list[int] = []
+    # Written from version 3 on: the same counts for each source of a recipe, and the source of each such ready bin.
+    held_out_by_source: dict[str, tuple[int, int]] = {}
+    ready_sources: list[str] = []
 
 
 class OpenBin(Struct, tag=True):
@@ -137,6 +143,8 @@ class OpenBin(Struct, tag=True):
     # Each with its size, order and age.
     sequences: list[tuple[Sequence, int, int, int]]
     held_out: bool = False
+    # Written from version 3 on.
+    source: str | None = None
 
 
 class Shuffled(Struct, tag=True):

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from stream.stored import version_2
 from stream.stored.version_1 import Division, File, Tokenizer
-from stream.stored.version_2 import Buffers, Layout, Part
+from stream.stored.version_2 import Buffers, Layout
 
 
 class Input(version_2.Input, omit_defaults=True):
@@ -20,6 +20,10 @@ class Input(version_2.Input, omit_defaults=True):
 
 
 Sightings = list[tuple[int, Input]]
+
+
+class Part(version_2.Part, kw_only=True):
+    by_source: tuple[tuple[str, int], ...] = ()
 
 
 class Counts(Struct):

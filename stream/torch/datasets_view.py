@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from stream.dataset.indexed import BinDataset
+from stream.dataset.mix import BinMix
 from stream.errors import import_extra
 
 
-def as_dataset(data: BinDataset) -> Any:
+def as_dataset(data: BinDataset | BinMix) -> Any:
     """A `datasets.Dataset` of `input_ids`, `labels` and `seq_lengths`, which reads each bin when it is asked for.
 
     It holds only the bins' numbers, so its rows can be selected and shuffled, but not mapped or saved.
@@ -18,12 +19,17 @@ def as_dataset(data: BinDataset) -> Any:
     datasets, pyarrow = import_extra("datasets", "datasets"), import_extra("pyarrow", "datasets")
     # Trainers drop any column that a model does not take, so the numbers go by a name that every model does.
     numbers = pyarrow.table({"input_ids": np.arange(len(data))})
+    kind = datasets.Dataset
+    if isinstance(data, BinMix):
+        from stream.torch.mix_view import MixView
+
+        kind = MixView
     # Without a fingerprint, `datasets` would hash the whole table.
-    view = datasets.Dataset(numbers, fingerprint=uuid.uuid4().hex).with_transform(partial(_read_rows, data))
-    view.fingerprint = getattr(data, "fingerprint", None)  # For a sampler. A selection of its rows does not inherit it.
+    view = kind(numbers, fingerprint=uuid.uuid4().hex).with_transform(partial(_read_rows, data))
+    view.viewed = data  # For a sampler. A selection of its rows does not inherit it.
     return view
 
 
-def _read_rows(data: BinDataset, numbers: dict[str, list[int]]) -> dict[str, list[list[int]]]:
+def _read_rows(data: BinDataset | BinMix, numbers: dict[str, list[int]]) -> dict[str, list[list[int]]]:
     bins = [data[number] for number in numbers["input_ids"]]
     return {name: [getattr(each, name).tolist() for each in bins] for name in ("input_ids", "labels", "seq_lengths")}

@@ -1,16 +1,19 @@
 """What transformers' `Trainer` and its subclasses need to train on bins exactly."""
 
+import inspect
 import json
 import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stream.dataset.mix import mix_in
 from stream.dataset.sampler import BinSampler
 from stream.errors import ResumeError, SettingsError, import_extra
 from stream.model.records import IGNORED_LABEL
 from stream.torch.boundaries import check_boundaries
 from stream.torch.collator import COLUMNS
+from stream.torch.datasets_view import as_dataset
 from stream.torch.iterables import LiveDataset, PackedDataset
 
 torch: Any = import_extra("torch", "torch")
@@ -39,6 +42,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     The trainer then takes bins in the order of a `BinSampler`, resumes at any world size, never lets the model use a
     cache, and weights its evaluation loss by tokens. It refuses a model that fails `check_boundaries`, unless
     `checks_boundaries` is set to False. It needs transformers 4.57 or later.
+
+    Of a `BinMix` it logs the tokens used of each source, and without an `eval_dataset` each one's validation loss.
     """
 
     checks_boundaries = True
@@ -61,7 +66,19 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
                     f"TrainerMixin must come before a Trainer that has {name}, which it did not find in transformers "
                     f"{version}"
                 )
+        given = inspect.signature(super().__init__).bind_partial(*args, **kwargs)
+        data = given.arguments.get("train_dataset")
+        if (mix := mix_in(data)) is not None and given.arguments.get("eval_dataset") is None and mix.validation:
+            splits = {name: each if mix is data else as_dataset(each) for name, each in mix.validation.items()}
+            given.arguments["eval_dataset"] = splits
+            args, kwargs = given.args, given.kwargs
         super().__init__(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and (mix := mix_in(self.train_dataset)) is not None:
+            used = mix.tokens_used((self.state.global_step - self._lag) * self._global_batch)
+            logs |= {f"tokens_{name}": tokens for name, tokens in used.items()}
+        super().log(logs, *args, **kwargs)
 
     def bins_of_step(self, step: int) -> list[int]:
         """The indices into `train_dataset` of the step that the log calls `step`. The first is 1."""
@@ -102,10 +119,18 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         # It gets no rank, since accelerate deals its batches out.
         order = _TrainerOrder(data, seed=seed, global_batch=self._global_batch)
+        if mix_in(data) is not None:
+            self._require_one_pass(len(order) // self._global_batch)
         if self._order is None or not self.is_in_train:  # A callback may ask for a loader of its own.
             self._order = order
         # In sequential order it only names the data and the steps of a checkpoint.
         return order if self._strategy == "random" else super()._get_train_sampler(data)
+
+    def _require_one_pass(self, steps: int) -> None:
+        if self.args.max_steps > steps or (self.args.max_steps <= 0 < self.args.num_train_epochs - 1):
+            raise SettingsError(
+                f"a mix is trained on once, in {steps:,} steps: set num_train_epochs=1, or max_steps to at most that"
+            )
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
         if self.args.n_gpu > 1:

@@ -111,7 +111,7 @@ class FolderOutput:
             while len(left):
                 room = None if bins.held_out else self._room(left)
                 head, left = left.split(len(left) if room is None else room)
-                self._open["validation" if bins.held_out else "train"].write(head, bins.layout)
+                self._open["validation" if bins.held_out else "train"].write(head, bins.layout, bins.held_out_of)
                 self._run.delivered(len(head))
                 if room is not None:
                     self._stage_parts()

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 class OpenPart:
     """It is the next after those that are committed, and `stage` makes it the one after that."""
 
+    # Its bins so far, as `Part.by_source` has them.
+    _by_source: list[tuple[str, int]]
+
     def __init__(self, folder: ClaimedFolder, format: FormatName, split: Split, *, is_apart: bool) -> None:
         self._folder = folder
         self._format = format
@@ -33,13 +36,19 @@ class OpenPart:
     def counts(self) -> Counts:
         return self._writer.counts
 
-    def write(self, bins: "Bins", layout: RowLayout) -> None:
+    def write(self, bins: "Bins", layout: RowLayout, source: str = "") -> None:
+        """`source` is that of a recipe's validation bins."""
         self._writer.write(bins, layout)
+        if source or self._by_source:  # A part that an earlier release began has bins of no one source.
+            self._by_source = self._by_source or [("", self.counts.bins - len(bins))] * (self.counts.bins > len(bins))
+            earlier = self._by_source.pop()[1] if self._by_source and self._by_source[-1][0] == source else 0
+            self._by_source.append((source, earlier + len(bins)))
         self._digest.catch_up(self._writer.files[0])
 
     def stage(self, layout: RowLayout) -> Part:
         self._writer.finish(layout)
         part = self._folder.committer.stage(self._writer, self._digest, self._split, self._subfolder)
+        part.by_source = tuple(self._by_source)
         self._number += 1
         self._begin()
         return part
@@ -54,7 +63,9 @@ class OpenPart:
                 return part
         writer.finish(layout)
         writer.files = [file.replace(file.with_name(stem + "".join(file.suffixes))) for file in writer.files]
-        return committer.stage(writer, self._digest, self._split, private=True)
+        part = committer.stage(writer, self._digest, self._split, private=True)
+        part.by_source = tuple(self._by_source)
+        return part
 
     def write_again(self, unfinished: Part, layout: RowLayout) -> None:
         from stream.model.bins import Bins
@@ -69,6 +80,7 @@ class OpenPart:
             if not run:
                 break
             self.write(Bins.join(run), layout)
+        self._by_source = list(unfinished.by_source)
 
     def close(self) -> None:
         self._writer.close()
@@ -78,3 +90,4 @@ class OpenPart:
         name = folder.names.part(self._number, self._split) + FORMATS[self._format].part_suffixes[0]
         self._writer = CountingWriter(self._format, folder.scratch / name, f"{folder.location}/{self._subfolder}{name}")
         self._digest = Digest()
+        self._by_source = []

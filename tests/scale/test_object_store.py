@@ -522,6 +522,18 @@ def test_a_signal_calls_off_the_upload_of_one_file(front, s3, bucket, source):
     assert not s3.exists(f"{bucket}/bins.jsonl")
 
 
+def test_a_mix_takes_folders_in_a_bucket_as_it_does_local_ones(bucket, tmp_path):
+    mixes = []
+    for root in (bucket, tmp_path):
+        for name in "ab":
+            to_folder([{"text": name + text[1:]} for text in texts(100)], f"{root}/{name}")
+        mixes.append(
+            stream.BinMix({name: f"{root}/{name}" for name in "ab"}, [stream.Phase({"a": 1, "b": 2}, bins=12)])
+        )
+    assert texts_in(mixes[0]) == texts_in(mixes[1])
+    stream.BinSampler(mixes[0]).load_state_dict(stream.BinSampler(mixes[1]).state_dict(consumed=5))
+
+
 def test_a_slash_tells_a_folder_that_is_named_like_a_file(bucket):
     to_folder([{"text": text} for text in texts(20)], location := f"{bucket}/train.parquet/", format="parquet")
     assert sorted(texts_in(stream.BinDataset(location))) == sorted(texts(20))

@@ -12,7 +12,7 @@ def test_fine_tuning(tmp_path):
 
 
 def test_pre_training(tmp_path):
-    losses = [
-        float(each) for each in re.findall(r"loss (\S+) on bins", follow("docs/walkthrough-pre-training.md", tmp_path))
-    ]
+    printed = follow("docs/walkthrough-pre-training.md", tmp_path)
+    losses = [float(each) for each in re.findall(r"loss (\S+) on bins", printed)]
+    assert "going on at step 3 of" in printed
     assert len(losses) == 3 and losses[2] < losses[0] < 11.5

@@ -35,8 +35,14 @@ def reading(bench: Bench) -> None:
         rows[-1] += [*(f"{found[key] * 1e3:.1f}" for key in ("first", "last")), f"{size / 1e6:.1f}", growth]
     header = ["Format", "In order", "Shuffled", "Ratio", "Resume at first (ms)", "at last", "MB", "Cost of the index"]
     table("Reading back, millions of tokens a second in one process", header, rows)
+    ours = {name: folder for name, (kind, folder) in folders.items() if kind == "ours"}
+    ratios = {name: [_loaded(bench, "mixed", folder)["ratio"] for _ in turns] for name, folder in ours.items()}
+    rows = [[name, f"{statistics.median(own):.2f}"] for name, own in ratios.items()]
+    table("The rate through a mix of eight sources, over that of one folder shuffled", ["Format", "Ratio"], rows)
 
 
 def opening(bench: Bench) -> None:
     result = _loaded(bench, "many_parts", 10_000)
     table("Opening 10,000 parts", ["Seconds", "Parts read"], [[f"{result['seconds']:.2f}", result["parts_read"]]])
+    figures = [f"{each:.2f}" for each in _loaded(bench, "large_mix").values()]
+    table("A mix of ten trillion tokens", ["Seconds to open", "ms for an early bin", "for a late one"], [figures])

@@ -1,0 +1,15 @@
+"""The class of `as_dataset`'s view of a mix. It has a module of its own, since it needs `datasets` to be imported."""
+
+import sys
+from typing import Any
+
+from stream.errors import import_extra
+
+datasets: Any = import_extra("datasets", "datasets")
+
+
+class MixView(datasets.Dataset):  # type: ignore[misc]
+    def __len__(self) -> int:
+        if mix := getattr(self, "viewed", None):
+            mix._refuse_shuffler(sys._getframe().f_back)
+        return int(super().__len__())
