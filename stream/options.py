@@ -72,6 +72,7 @@ class Options(SourceOptions, total=False):
     shuffle: int
     seed: int
     max_tokens: int | str | None
+    allow_short: bool
     take: Take | None
     validation: float | None
     validation_seed: int

@@ -299,6 +299,9 @@ class Settings:
     max_tokens: int | str | None = option(
         Topic.AMOUNT, None, "Stop at this many tokens to train on, such as 500M or 2B.", "N", convert=token_count
     )
+    allow_short: bool = option(
+        Topic.AMOUNT, False, "End with what there is if --max-tokens cannot be met, which else fails.", pinned=False
+    )
     take: Take | None = option(
         Topic.AMOUNT,
         None,

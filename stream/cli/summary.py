@@ -23,6 +23,8 @@ def summary(stats: Stats, settings: Settings, seconds: float, shards: int) -> st
     if stats.ended_by:
         cause = f"source {stats.used_up!r} has used up its epochs" if stats.used_up else "--max-tokens is reached"
         lines.append(f"ended    {printable(cause)}")
+    if stats.tokens_short:
+        lines.append(f"short    {stats.tokens_short:,} tokens of --max-tokens")
     ends = {(each.bos, each.eos): None for each in counted if each.eos is not None}
     if ends:
         lines.append(

@@ -271,7 +271,7 @@ class BinSampler:
         self._check_state(state)
         asked, place, was_placed = self._asked_epoch, (self._epoch, self._start), self._is_placed
         self._resume(state["epoch"], state["consumed"])
-        self._has_loaded = True
+        self._has_loaded, self._has_saved = True, False
         if not calling_loader().is_stateful:
             return
         # The caller gave this state to the loader earlier, and may have chosen a place or an epoch since.

@@ -52,8 +52,8 @@ class Origin:
     lines: list[int] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     is_end: bool = False
-    # The source is sampled, and waits to be told its next round.
-    ends_round: bool = False
+    # The source is sampled, and waits to be told its next round. It has `Sample.bytes_total` and `squares_total`.
+    ends_round: tuple[int, float] | None = None
     # A source is read ahead of the mix, and a fault in it counts only if the mix gets that far.
     failure: Exception | None = None
 

@@ -41,6 +41,8 @@ class InputPosition(msgspec.Struct, frozen=True):
     source: str | None = None
     # The range of keys that a sample last took from it. Then `line`, `crc` and `done` speak of those records alone.
     sample: tuple[float, float] | None = None
+    # Once a sample has been through it: the bytes of this shard's records, and the sum of their squares.
+    sizes: tuple[int, float] | None = None
 
 
 @dataclass(frozen=True, eq=False)

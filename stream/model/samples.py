@@ -19,6 +19,7 @@ _LARGEST_FIRST_ROUND = 1 / 16
 # Even data that has a token for each byte, or that is much larger than was estimated, must not end in its first round.
 _FIRST_ROUND_BYTES_PER_TOKEN = 1 / 4
 _STANDARD_ERRORS = 2.5
+_GROWTH_FROM_NOTHING = 3
 
 
 class Sample(msgspec.Struct):
@@ -28,14 +29,13 @@ class Sample(msgspec.Struct):
     stop: float
     # The keys of a file of this many bytes are spread over the whole range. Those of a smaller one lie closer together.
     file_bytes: int
-    # An estimate of the bytes of all records.
+    # The bytes of all records, and the sum of their squares. Estimates, until a round has been through every file.
     bytes_total: int
+    squares_total: float = 0.0
     # Of the records that were taken: their bytes, their tokens, and the sum of the squares of those.
     bytes_taken: int = 0
     tokens: int = 0
     squares: float = 0.0
-    # The tokens in an epoch, judging by the rounds that have ended.
-    epoch_tokens: float | None = None
 
     @classmethod
     def first(cls, tokens: float | None, epochs: float, bytes_total: int, file_bytes: int) -> "Sample":
@@ -50,6 +50,11 @@ class Sample(msgspec.Struct):
         """The part by which an estimate from the records so far may be wrong."""
         return _STANDARD_ERRORS * math.sqrt(self.squares) / self.tokens if self.tokens else 1.0
 
+    @property
+    def epoch_tokens(self) -> float:
+        """An estimate, by bytes. They also show the few huge records that the sample may have missed so far."""
+        return self.tokens * self.bytes_total / max(self.bytes_taken, 1)
+
     def count(self, tokens: int, size: int) -> None:
         self.bytes_taken += size
         self.tokens += tokens
@@ -57,8 +62,13 @@ class Sample(msgspec.Struct):
 
     def next_round(self, growth: float, epochs: float, more_doubt: float = 0.0) -> None:
         """The round has ended, and the sample is to become about `growth` times as large."""
-        done, doubt = self.stop, self.doubt + more_doubt
-        wanted = done * (max(growth, 1) if self.tokens or growth == math.inf else 1 / _LARGEST_FIRST_ROUND)
-        gap = wanted - done
-        width = max(gap / (1 + doubt), min(_LAST_ROUND * wanted, 3 * gap + doubt * wanted))
+        done, width = self.stop, math.inf
+        if not self.tokens:
+            width = done * _GROWTH_FROM_NOTHING
+        elif growth < math.inf:
+            gap = max(growth - 1, 0) * self.tokens / max(self.tokens / done, self.epoch_tokens)
+            # By chance, a round may have more than its share of the largest records.
+            luck = _STANDARD_ERRORS * math.sqrt(self.squares_total / (gap or done)) / max(self.bytes_total, 1)
+            wanted, doubt = done + gap, math.hypot(self.doubt, luck) + more_doubt
+            width = max(gap / (1 + doubt), min(_LAST_ROUND * wanted, 3 * gap + doubt * wanted))
         self.start, self.stop = done, float(min(done + width, math.floor(done) + 1, epochs))

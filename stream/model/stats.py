@@ -83,7 +83,7 @@ class Stats(msgspec.Struct):
     # What ended the run before its input did: "max_tokens", or "epochs" when the source `used_up` had no more.
     ended_by: str | None = None
     used_up: str | None = None
-    # How far a folder of format version 2 fell short of `max_tokens`. A run that does so now fails.
+    # How far a finished run fell short of `max_tokens`, under `allow_short`.
     tokens_short: int = 0
 
     @property

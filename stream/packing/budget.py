@@ -17,6 +17,8 @@ _DOUBT_OF_OTHERS = 0.25
 _MARGIN = 1.1
 _MOST_DOUBT = 0.3
 _LEAST_USED = 0.5
+# Beside a source whose size is unknown, a run may end at any time. So no round may be a large part of a sample.
+_CAUTIOUS_GROWTH = 4 / 3
 
 
 class Share(NamedTuple):
@@ -50,11 +52,11 @@ class Budget:
     def is_met_by(self, source: int) -> bool:
         return self._taken[source] > self.quotas[source] - 1
 
-    def after_round(self, source: int) -> DataError | None:
+    def after_round(self, source: int, sizes: tuple[int, float]) -> DataError | None:
         """Moves the source's sample on to its next round."""
         share = self._shares[source]
         assert share.sample
-        share.sample.epoch_tokens = share.sample.tokens / share.sample.stop
+        share.sample.bytes_total, share.sample.squares_total = sizes
         if failure := self._shortfall(source, self._supply(source)) or self._waste():
             return failure
         growth, more_doubt = self._growth(source)
@@ -78,14 +80,14 @@ class Budget:
         taken = max(self._taken[source], 1)
         if self._settings.take == "start":
             return math.inf, 0
-        if self.tokens is not None and self._is_weighted:
-            return self.quotas[source] / taken, 0
-        if self.tokens is not None:
-            return self.tokens / max(sum(self._taken), 1), _DOUBT_OF_OTHERS * (len(self._shares) > 1)
         if not self._is_weighted:
-            return math.inf, 0
-        others = (self._run_tokens(other) for other in range(len(self._shares)) if other != source)
-        return min(others) * (self._shares[source].weight or 1) / taken, _DOUBT_OF_OTHERS
+            growth = (self.tokens or math.inf) / max(sum(self._taken), 1)
+            return growth, _DOUBT_OF_OTHERS * (len(self._shares) > 1)
+        if self.tokens is not None and not self._settings.allow_short:
+            return self.quotas[source] / taken, 0
+        others = [self._run_tokens(other) for other in range(len(self._shares)) if other != source]
+        growth = min(*others, self.tokens or math.inf) * (self._shares[source].weight or 1) / taken
+        return (min(growth, _CAUTIOUS_GROWTH), 0) if math.inf in others else (growth, _DOUBT_OF_OTHERS)
 
     def _run_tokens(self, source: int) -> float:
         """The tokens of a run that ends when this source is used up."""
@@ -95,12 +97,11 @@ class Budget:
         _, _, _, epochs, sample = self._shares[source]
         if sample is None or not sample.tokens:
             return _Supply()
-        density = sample.tokens / max(sample.bytes_taken, 1)
-        likely = sample.epoch_tokens or density * sample.bytes_total
-        if not sample.epoch_tokens or sample.doubt > _MOST_DOUBT:
+        likely = sample.epoch_tokens
+        if not sample.squares_total or sample.doubt > _MOST_DOUBT:  # No round has ended, or it showed too little.
             return _Supply(likely * epochs)
-        # Bytes that the sample does not account for may be a few huge records, with a token for each.
-        unseen = max(sample.bytes_total - likely / density, 0)
+        # Bytes beyond those that the sample stands for may be a few huge records, with a token for each.
+        unseen = max(sample.bytes_total - sample.bytes_taken / sample.stop, 0)
         return _Supply(likely * epochs, (likely * (1 + sample.doubt) + unseen) * epochs * _MARGIN)
 
     def _shortfall(self, source: int, supply: _Supply) -> DataError | None:
@@ -108,7 +109,7 @@ class Budget:
             supplies = [supply if each == source else self._supply(each) for each in range(len(self._shares))]
             return self._short_of_all(_Supply(*map(sum, zip(*supplies, strict=True))))
         name, _, weight, epochs, _ = self._shares[source]
-        if self.tokens is None or supply.most > self.quotas[source] - 1:
+        if self.tokens is None or self._settings.allow_short or supply.most > self.quotas[source] - 1:
             return None
         quota, shards = self.quotas[source], self._settings.share[1]
         cause = f"source {name!r} is {_short(supply, quota)} of its share of --max-tokens{self._place}"
@@ -121,11 +122,11 @@ class Budget:
         return DataError(f"{cause}: {figures}; {advice}")
 
     def _short_of_all(self, supply: _Supply) -> DataError | None:
-        if self.tokens is None or supply.most >= self.tokens:
+        if self.tokens is None or self._settings.allow_short or supply.most >= self.tokens:
             return None
         source = f"source {self._shares[0].name!r}" if len(self._shares) == 1 and self._shares[0].name else "the input"
         cause = f"{source} is {_short(supply, self.tokens)} of --max-tokens{self._place}"
-        return DataError(f"{cause}: it has {_amount(supply)}; to pack all that there is, leave --max-tokens out")
+        return DataError(f"{cause}: it has {_amount(supply)}; to pack all that there is, pass --allow-short")
 
     def _waste(self, used_up: int | None = None) -> DataError | None:
         """Weights with no budget end the run when one source does. Until then, only a clear case counts."""

@@ -77,9 +77,10 @@ class _Waiting:
 
     @property
     def is_text(self) -> bool:
-        """The next record is trained throughout, so that it can end at any token."""
+        """The next record is no conversation and is trained throughout, so that it can end at any token."""
         sequences = self.batch.records[self.bounds[self.taken] : self.bounds[self.taken + 1]]
-        return all(each.mask is None and not each.tied for each in sequences)
+        is_bare = all(each.mask is None and not each.tied for each in sequences)
+        return is_bare and self.batch.shape in ("text", "input_ids")
 
     def cut(self, tokens: int, *, exactly: bool = False) -> bool:
         """Keep only as many pieces of the next record as have `tokens` in all. False if not even the first fits.
@@ -137,6 +138,8 @@ class Mixer:
     def finish(self) -> None:
         if not self._stats.ended_by and (failure := self._budget.at_end()):
             raise failure
+        if self._budget.tokens and self._stats.ended_by != "max_tokens":
+            self._stats.tokens_short = self._budget.tokens - self._total
 
     def feed(self, batch: Batch[Sequence]) -> Mixed:
         if batch.origin is not None or batch.progress is not None or batch.lines or batch.rejects:
@@ -179,7 +182,8 @@ class Mixer:
         while queue and queue[0].taken == len(queue[0].lines):
             origin = queue[0].batch.origin
             if origin and (
-                failure := origin.failure or (self._budget.after_round(source) if origin.ends_round else None)
+                failure := origin.failure
+                or (self._budget.after_round(source, origin.ends_round) if origin.ends_round else None)
             ):
                 self._mixed.failure = failure
                 return None

@@ -118,6 +118,8 @@ def _refuse_contradictions(source: Any, settings: Settings) -> None:
 def _as_before(settings: Settings, earlier: Earlier) -> Settings:
     """With what earlier runs decided for themselves. A change to anything else is refused."""
     settings, saved = as_begun(settings, earlier.ledger.settings if earlier.ledger else None), earlier.saved
+    if earlier.ledger and earlier.ledger.stats.tokens_short:  # Another shard, or a part that is made again.
+        settings = replace(settings, allow_short=True)
     if saved is None:
         return settings
     if saved.tokenizer and saved.tokenizer.engine and settings.engine == "auto" and not is_complete(saved):

@@ -141,7 +141,8 @@ def _is_fair(listed: list[Input], settings: Settings) -> bool:
 
 def _share(source: RecipeSource, listed: list[Input], settings: Settings) -> tuple[list[Input], Division]:
     # Shards have equal parts of a budget, and the first to use up a weighted source ends. So theirs must be even.
-    return share_of(listed, *settings.share, even=source.weight is not None or _is_fair(listed, settings))
+    is_even = source.weight is not None or _is_fair(listed, settings)
+    return share_of(listed, *settings.share, even=is_even, alike=is_even and can_sample(listed, settings))
 
 
 def _fresh(source: RecipeSource, listed: list[Input], settings: Settings) -> Schedule:

@@ -10,7 +10,8 @@ import math
 import random
 from collections.abc import Generator
 from contextlib import closing
-from operator import length_hint
+from itertools import compress
+from operator import length_hint, mul
 from typing import NamedTuple
 
 import numpy as np
@@ -46,8 +47,7 @@ class _Lottery:
 
     def stretch(self, file: int, position: InputPosition) -> tuple[float, float]:
         """Where the file's keys begin, and how far they reach."""
-        size = math.inf if position.size is None else position.size * len(position.residues) / position.stride
-        return (self._offset + file * self._file_step) % 1, min(size / self._file_bytes, 1.0)
+        return (self._offset + file * self._file_step) % 1, min(own_bytes(position) / self._file_bytes, 1.0)
 
     def may_hold(self, file: int, position: InputPosition, low: float, high: float) -> bool:
         start, width = self.stretch(file, position)
@@ -67,6 +67,11 @@ def _even_step(generator: random.Random) -> float:
     for _ in range(40):
         step = 1 / (1 + (generator.random() < 0.5) + step)
     return step
+
+
+def own_bytes(position: InputPosition) -> float:
+    """As they are stored. Records in memory count as one large file."""
+    return math.inf if position.size is None else position.size * len(position.residues) / position.stride
 
 
 class _Keyed(NamedTuple):
@@ -158,7 +163,23 @@ class SampleReader:
             yield from self._round()
             if self._sample.stop >= self._epochs:
                 return
-            yield Batch("", origin=Origin(0, ends_round=True))
+            yield Batch("", origin=Origin(0, ends_round=self._all_sizes()))
+
+    def _all_sizes(self) -> tuple[int, float]:
+        """A file that no round has opened is small, and is taken to be like the small ones that were opened."""
+        first = math.floor(self._sample.start) * self._files
+        positions = self._positions[first : first + self._files]
+        known = [(own_bytes(each), each.sizes) for each in positions if each.sizes]
+        alike = [each for each in known if each[0] < self._sample.file_bytes] or known
+        if not (stored := sum(size for size, _ in alike)):
+            return self._sample.bytes_total, 0.0
+        unknown = (
+            sum(own_bytes(each) for each in positions if not each.sizes) / stored if len(known) < self._files else 0
+        )
+        total, squares = (
+            sum(sizes[kind] for _, sizes in known) + unknown * sum(sizes[kind] for _, sizes in alike) for kind in (0, 1)
+        )
+        return round(total), squares
 
     def _round(self) -> Batches:
         epoch = math.floor(self._sample.start)
@@ -177,15 +198,24 @@ class SampleReader:
             yield from self._read(index, replace(start, done=False), self._through_reserve(file, start))
 
     def _read(self, index: int, start: InputPosition, keyed: _KeyedStream, *, sealed: bool = False) -> Batches:
+        total = squares = 0
+
         def taken() -> FrameStream:
+            nonlocal total, squares
             assert start.sample
             with closing(keyed):
                 for each in keyed:
+                    if start.sizes is None:
+                        sizes = compress(map(length_hint, each.frames.records), (each.keys >= 0).tolist())
+                        total, squares = total + sum(own := list(sizes)), squares + sum(map(mul, own, own))
                     yield each.within(*start.sample).frames
+
+        def finished() -> InputPosition:
+            return replace(tracker.finished(), sizes=start.sizes or (total, float(squares)))
 
         stamp = self._inputs[start.name].stamp
         tracker = Tracker(index, replace(start, stamp=stamp), checksums=self._checksums, sealed=sealed)
-        yield from tracker.batches(taken(), lambda records: None)
+        yield from tracker.batches(taken(), lambda records: None, finished)
         self._positions[index] = tracker.position
 
     def _keyed(self, file: int, position: InputPosition) -> _KeyedStream:

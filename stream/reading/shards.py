@@ -11,6 +11,7 @@ from stream.storage.inputs import Input
 BY_RECORD = "by-record"
 # The least part of an average share that counts as even.
 _EVEN = 0.98
+_MANY_FILES = 64
 
 
 class Division(msgspec.Struct, frozen=True):
@@ -33,16 +34,19 @@ def combined(divisions: list[Division]) -> Division:
 
 
 def share_of(
-    inputs: list[Input], shard: int, shards: int, *, by_record: bool = False, even: bool = False
+    inputs: list[Input], shard: int, shards: int, *, by_record: bool = False, even: bool = False, alike: bool = False
 ) -> tuple[list[Input], Division]:
     """One shard's inputs, and the division among all.
 
     Whole files are dealt out, largest first, each to the shard that has least so far. A file worth several shares is
     first cut into interleaved records, as are the largest files for as long as there are too few to go round. For
-    shares that must be `even`, all files are cut finer until they nearly are.
+    shares that must be `even`, all files are cut finer until they nearly are. Shares that must be `alike` in what
+    they hold each have parts of many files, since files of one size may differ in their tokens.
     """
     listing = listing_of(inputs)
     sizes, fineness = [max(each.size or 0, 1) for each in inputs], 1
+    while alike and fineness * len(inputs) < _MANY_FILES * shards and fineness < shards:
+        fineness *= 2
     while fineness < shards and not by_record and all(each.size is not None for each in inputs):
         owners, least = _dealt(sizes, shards, fineness)
         if even and least < _EVEN * sum(sizes) / shards:

@@ -105,8 +105,9 @@ def _measured(source: Any, settings: Settings, host: Host, sample: int) -> Lengt
                 if sample and len(lines) > wanted:
                     batch, lines, lengths.is_sample = batch.before(lines[wanted]), lines[:wanted], True
                 stats.records_read += len(lines)
-                if drawn:  # What is counted out is records, so each stands as one token.
+                if drawn:  # What is counted out is records, so each stands as one token, whatever its bytes.
                     drawn.squares = drawn.tokens = stats.records_read
+                    drawn.bytes_total = 0
                 stats.tokens_in += int(batch.columns.lengths.sum())
                 lengths.add(batch, room)
                 run.report(stats)

@@ -106,6 +106,7 @@ class _UnusedOptions:
         unpacked = settings.pack_size is None and "without --pack-size"
         is_seeded = settings.shuffle or self.is_sampled
         yield "seed", not is_seeded and "without --shuffle" + "; see --validation-seed" * bool(settings.validation)
+        yield "allow_short", not settings.max_tokens and "without --max-tokens"
         yield "take", not (settings.max_tokens or self._has_weights) and "without --max-tokens"
         for name in ("validation_by", "validation_seed"):
             yield name, not settings.validation and "without --validation"

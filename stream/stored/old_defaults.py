@@ -17,7 +17,7 @@ def record_old_defaults(ledger: Ledger, stored: version_1.Ledger) -> None:
     ledger.settings = ledger.settings | dict.fromkeys(_ALWAYS_RECORDED)
     ledger.implied = {"": {"add_tokens": False} | ({} if ledger.mix else _implied(run, stored.stats))}
     if run.get("max_tokens") or ledger.mix:
-        ledger.implied[""]["take"] = "start"
+        ledger.implied[""] |= {"take": "start", "allow_short": True}
     if run.get("validation"):
         ledger.implied[""] |= {"validation_by": "record", "validation_seed": run["seed"]}
     # What its messages may have offered, and the shape by which lines of pairs are read as they were.

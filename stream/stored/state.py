@@ -104,8 +104,6 @@ def changes_since(ledger: Ledger, settings: Settings, *, is_complete: bool = Fal
     is_respelled = ledger.mix and len({os.path.basename(each["rejects"] or "") for each in (before, now)}) == 1
     if not ledger.stats.records_dropped or (settings.append and is_complete) or is_respelled:
         before["rejects"] = now["rejects"]
-    if not (is_complete or before["shard"] or now["max_tokens"]) and _can_drop_budget(ledger):
-        before["max_tokens"] = None
     if before.get("take") is None and now["take"] == "sample" and ledger.samples:
         before["take"] = "sample"
     # An append may bring a folder's first text. Earlier ones were read as whole files.
@@ -115,11 +113,6 @@ def changes_since(ledger: Ledger, settings: Settings, *, is_complete: bool = Fal
     if not is_complete or before["shard"] or settings.append:
         before = with_remedies(before, now, _offered_to(ledger))
     return settings_changes(before | implied_among(ledger, now), now)
-
-
-def _can_drop_budget(ledger: Ledger) -> bool:
-    """With weights it would end in the middle of a round that was meant for the budget, which is no fair sample."""
-    return not (ledger.samples and any(each["weight"] for each in ledger.mix))
 
 
 def implied_among(ledger: Ledger, settings: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ class Input(version_2.Input, omit_defaults=True):
     column_crcs: tuple[tuple[str, int], ...] = ()
     head_crc: int | None = None
     sample: tuple[float, float] | None = None
+    sizes: tuple[int, float] | None = None
 
 
 Sightings = list[tuple[int, Input]]
@@ -77,10 +78,10 @@ class Sample(Struct):
     stop: float
     file_bytes: int
     bytes_total: int
+    squares_total: float
     bytes_taken: int
     tokens: int
     squares: float
-    epoch_tokens: float | None
 
 
 class Ledger(Struct, kw_only=True):

@@ -48,6 +48,13 @@ def test_so_do_records_that_cannot_be_cut():
     assert tokens[1] == 300
 
 
+def test_a_conversation_is_never_cut_to_meet_its_share():
+    pairs = RecipeSource("pairs", [{"prompt": "Q" * 200, "completion": "A" * 200}] * 9, weight=1, train_on="all")
+    texts = RecipeSource("texts", [{"text": "t" * 9}] * 999, weight=4)
+    found = sequences(stream.pack(Recipe([pairs, texts]), tokenizer="bytes", pack_size=512, max_tokens=3000))
+    assert {len(ids) for ids in found} == {10, 401}
+
+
 def test_and_books_where_there_is_no_budget():
     recipe = Recipe([source(1, [1000] * 32, weight=10), source(2, [10] * 7200, weight=90)])
     tokens = in_shards(recipe, 16, pack_size=128)
@@ -82,12 +89,15 @@ def test_a_budget_that_a_few_huge_records_can_meet_is_met(seed):
 
 
 @pytest.mark.parametrize("take", [None, "start"])
-def test_a_folder_that_falls_short_fails_and_is_finished_without_the_budget(take):
+def test_a_folder_that_falls_short_fails_and_is_finished_when_that_is_allowed(take):
     source(1, range(1, 200))
     options = {"pack_size": 256, "open_bins": 2, "part_bins": 5, "take": take}
     with pytest.raises(stream.DataError, match="the input is 100 tokens short of max_tokens: it has 19,900"):
         stream.pack_to_folder_sync("1.jsonl", "out", max_tokens=20_000, **options)
     assert json.loads(Path("out/manifest.json").read_text())["parts"] and faults_in("out")
+    options["max_tokens"] = 20_000
+    assert stream.pack_to_folder_sync("1.jsonl", "out", allow_short=True, **options).tokens_short == 100
+    max(Path("out").glob("part-*")).unlink()
     stream.pack_to_folder_sync("1.jsonl", "out", **options)
     assert sorted(map(len, sequences(stream.BinReader("out")))) == list(range(1, 200)) and not faults_in("out")
 

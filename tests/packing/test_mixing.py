@@ -176,7 +176,7 @@ def untidy(weighted):
     for number, (count, longest) in enumerate([(40, 30), (12, 4), (25, 9)]):
         lengths = [rng.randint(0, longest) for _ in range(count)]
         mix.append(source(number, lengths, files=2, weight=weighted and 3 - number, epochs=1 + 3 * (number == 1)))
-    return Recipe(mix, pack_size=16, open_bins=3, shuffle=2)
+    return Recipe(mix, pack_size=16, open_bins=3, shuffle=2, take=weighted and "sample")
 
 
 def contents(folder):
@@ -187,7 +187,7 @@ def contents(folder):
 @pytest.mark.parametrize(
     ("weighted", "options"),
     [
-        (True, {"take": "sample"}),
+        (True, {}),
         (None, {"max_tokens": 300}),
         (True, {"max_tokens": 160, "shard": "1/2"}),
         (None, {"format": "megatron", "overlong": "split"}),

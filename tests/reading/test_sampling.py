@@ -113,6 +113,37 @@ def test_shards_draw_different_records_from_all_over(files):
     assert all(count == lengths[number] for number, count in tokens.items()) and not faults_in("out")
 
 
+def test_shards_draw_alike_from_files_that_give_few_tokens_and_many():
+    lengths = sorted_source(files=4)
+    options = {"pack_size": 4096, "max_tokens": sum(lengths) // 4}
+    options["prepare"] = lambda record: (
+        record if record["input_ids"][0] >= 5000 or record["input_ids"][0] % 5 == 0 else None
+    )
+    for shard in range(4):
+        stream.pack_to_folder_sync("in", "out", shard=(shard, 4), **options)
+    shares = by_tenth(Counter(token for ids in sequences(stream.BinReader("out")) for token in ids))
+    assert sum(shares[:5]) == pytest.approx(1 / 6, abs=0.02)
+
+
+@pytest.mark.parametrize("books", [range(20), range(RECORDS - 20, RECORDS)])
+def test_a_few_books_do_not_turn_a_sample_into_the_start(books):
+    lengths = sorted_source(length=lambda rng, number: 4000 if number in books else 8)
+    book_tokens = 0
+    for seed in range(6):
+        tokens = taken("in", max_tokens=sum(lengths) // 5, seed=seed)
+        shares = by_tenth(Counter({number: count for number, count in tokens.items() if number not in books}))
+        assert all(0.06 < share < 0.14 for share in shares), shares
+        book_tokens += sum(tokens[number] for number in books)
+    assert book_tokens / (6 * (sum(lengths) // 5)) == pytest.approx(0.5, abs=0.12)
+
+
+def test_a_source_is_sampled_fairly_beside_an_iterator_that_ends_the_run():
+    sorted_source()
+    other = ({"input_ids": [100_000] * 10} for _ in range(5000))
+    tokens = taken(Recipe([RecipeSource("a", "in", weight=1), RecipeSource("b", other, weight=1)]), take="sample")
+    assert_fair(Counter({number: count for number, count in tokens.items() if number < 100_000}))
+
+
 def test_a_list_is_sampled_and_an_iterator_gives_its_start():
     records = [{"input_ids": [number] * 5} for number in range(RECORDS)]
     assert_fair(taken(records, max_tokens=5000))

@@ -102,6 +102,7 @@ AFFECT_ROWS = {
 # A Bin always has its sources and labels. `follow` and `max_wait` decide only when the input, or a bin, is taken to
 # have ended. `validation` is only for folders.
 LEAVE_ROWS = {"by_file", "validation", "engine", "rejects", "sources", "part_bins", "append", "follow", "max_wait"}
+LEAVE_ROWS |= {"allow_short"}
 LEAVE_ROWS |= {"workers", "labels", "validation_by", "validation_seed"}
 
 
