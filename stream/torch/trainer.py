@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stream.dataset.mix import mix_in
 from stream.dataset.sampler import BinSampler
@@ -15,19 +15,17 @@ from stream.torch.boundaries import check_boundaries
 from stream.torch.collator import COLUMNS
 from stream.torch.datasets_view import as_dataset
 from stream.torch.iterables import LiveDataset, PackedDataset
+from stream.torch.token_loss import TokenLoss
 
 torch: Any = import_extra("torch", "torch")
 
-if TYPE_CHECKING:
-    _Trainer = Any
-else:
-    _Trainer = object
-
 _ORDER_FILE = "bin_order.json"
 _OLDEST_TRANSFORMERS = (4, 57)
+_FILLER = {"input_ids": [0, 0], "labels": [IGNORED_LABEL] * 2, "seq_lengths": [2]}
 # A release that has renamed one of these would pass the mixin by, and say nothing.
 _PRIVATE_HOOKS = (
     "_get_dataloader",
+    "_get_num_items_in_batch",
     "_get_train_sampler",
     "_inner_training_loop",
     "_load_optimizer_and_scheduler",
@@ -36,7 +34,7 @@ _PRIVATE_HOOKS = (
 )
 
 
-class TrainerMixin(_Trainer):  # type: ignore[misc]
+class TrainerMixin(TokenLoss):
     """Goes before the trainer among a class's bases: `class Trainer(TrainerMixin, transformers.Trainer)`.
 
     The trainer then takes bins in the order of a `BinSampler`, resumes at any world size, never lets the model use a
@@ -52,8 +50,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     _order: BinSampler | None = None
     # The steps by which the order lags behind the log, once `ignore_data_skip` has begun an epoch again.
     _lag = 0
-    # During an evaluation: the summed loss and the number of trained tokens, on this rank.
-    _totals: Any = None
+    # A row without loss, which makes up the last batches of an evaluation.
+    _filler: Any = _FILLER
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         version = sys.modules["transformers"].__version__
@@ -148,7 +146,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         self.accelerator.dataloader_config.dispatch_batches = False
         is_uneven = self.args.world_size > 1 or self.args.dataloader_drop_last
         if description == "Evaluation" and is_uneven and not _is_iterable(dataset):
-            dataset = _Filled(dataset, batch_size * self.args.world_size)
+            dataset = _Filled(dataset, batch_size * self.args.world_size, self._filler)
         return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
 
     def _set_signature_columns_if_needed(self) -> None:
@@ -209,41 +207,19 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         """Only in a step is the model on its device, in its precision, and wrapped for its ranks."""
         if self.checks_boundaries and not self._is_checked:
             try:
-                check_boundaries(model, self.args.device)
+                self._check_boundaries(model)
             except SettingsError as error:
                 raise SettingsError(f"{error}. To train regardless, set trainer.checks_boundaries = False") from None
             self._is_checked = True
+
+    def _check_boundaries(self, model: Any) -> None:
+        check_boundaries(model, self.args.device)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         if "position_ids" not in inputs or inputs.get("attention_mask") is not None:
             raise SettingsError("this batch does not keep sequences apart; give data_collator=stream.torch.collate")
         # For TRL's collator. Trainer turns the cache off in the config, but not in the inner one of a multimodal model.
         return super()._prepare_inputs({**inputs, "use_cache": False})
-
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        labels = inputs.get("labels")  # Trainer may take them out.
-        result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        if self._totals is not None and labels is not None and (tokens := (labels != IGNORED_LABEL).sum().item()):
-            divisor = tokens
-            if num_items_in_batch is not None and self.args.average_tokens_across_devices:
-                divisor = float(num_items_in_batch) / (self.accelerator.num_processes // self.get_tp_size())
-            loss = result[0] if return_outputs else result
-            self._totals += torch.tensor([loss.item() * divisor, tokens], dtype=torch.float64)
-        return result
-
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
-        """Trainer's own loss is a mean of each batch's mean, which changes with the packing and the batch size."""
-        self._totals = totals = torch.zeros(2, dtype=torch.float64)
-        try:
-            output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
-        finally:
-            self._totals = None
-        loss, tokens = self.accelerator.gather(totals.float().to(self.args.device)[None]).sum(0).tolist()
-        if tokens:
-            output.metrics[f"{metric_key_prefix}_loss"] = loss / tokens
-        return output
 
 
 class _TrainerOrder(BinSampler):
@@ -262,13 +238,13 @@ class _Filled:
     Otherwise accelerate fills the last batches with bins that were already counted, or `drop_last` leaves some out.
     """
 
-    def __init__(self, data: Any, multiple: int) -> None:
-        self._data, self._multiple = data, multiple
+    def __init__(self, data: Any, multiple: int, filler: Any) -> None:
+        self._data, self._multiple, self._filler = data, multiple, filler
 
     def __len__(self) -> int:
         return -(-len(self._data) // self._multiple) * self._multiple
 
     def __getitem__(self, index: int) -> Any:
         if len(self._data) <= index < len(self):
-            return {"input_ids": [0, 0], "labels": [IGNORED_LABEL] * 2, "seq_lengths": [2]}
+            return self._filler
         return self._data[index]
