@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -44,9 +45,12 @@ def ours(folder: str) -> Result:
 
 
 def mixed(folder: str) -> Result:
-    """The rate through a mix of eight sources, each this folder, over that of the folder shuffled. They take turns."""
+    """The rate through a mix of eight links to this folder, over that of the folder shuffled. They take turns."""
     data, weights = stream.BinDataset(folder), {f"source {number}": number for number in range(1, 9)}
-    mix = stream.BinMix(dict.fromkeys(weights, folder), [stream.Phase(weights, bins=len(data))])
+    links = {name: Path(tempfile.mkdtemp(dir="."), "link") for name in weights}
+    for link in links.values():
+        link.symlink_to(Path(folder).absolute())
+    mix = stream.BinMix(links, [stream.Phase(weights, bins=len(data))])
     orders, seconds = [iter(stream.BinSampler(each)) for each in (data, mix)], [0.0, 0.0]
     for _ in range(len(data) // 500):
         for number, each in enumerate((data, mix)):

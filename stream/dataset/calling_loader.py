@@ -60,10 +60,14 @@ def _callers() -> dict[str, Any]:
     return callers
 
 
-def is_shuffler(frame: FrameType | None) -> bool:
-    """Whether it is that of a sampler of torch's that will shuffle."""
-    if frame is None or not frame.f_globals.get("__name__", "").startswith(("torch.utils.data.", "torchdata.")):
+def is_shuffler(frame: FrameType | None, wrappers: int = 2) -> bool:
+    """Whether it is that of a sampler of torch's that will shuffle, or of a wrapper's `__len__` that one calls."""
+    if frame is None:
         return False
+    if not frame.f_globals.get("__name__", "").startswith(
+        ("torch.utils.data.sampler", "torch.utils.data.dist", "torchdata.")
+    ):
+        return bool(wrappers) and frame.f_code.co_name == "__len__" and is_shuffler(frame.f_back, wrappers - 1)
     name = frame.f_code.co_qualname
     return name.startswith("RandomSampler.") or (name == "DistributedSampler.__init__" and frame.f_locals["shuffle"])
 

@@ -27,7 +27,6 @@ Result = TypeVar("Result")
 # The memory for the indexes of parts, in each process, and what each takes however small it is.
 _INDEX_BYTES = 256 << 20
 _LEAST_WEIGHT = 2048
-CACHE_BYTES = 20_000_000_000
 
 
 class BinDataset:
@@ -49,7 +48,7 @@ class BinDataset:
         source: str | None = None,
         allow_unfinished: bool = False,
         cache_dir: PathLike | None = None,
-        cache_bytes: int = CACHE_BYTES,
+        cache_bytes: int = 20_000_000_000,
     ) -> None:
         if (name := os.fspath(location)) == "-":
             raise SettingsError("the bins on stdin can be read only in order, with BinReader")

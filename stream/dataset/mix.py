@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, SupportsIndex
 
 from stream.dataset.calling_loader import is_shuffler
 from stream.dataset.fingerprint import number_of
-from stream.dataset.indexed import CACHE_BYTES, BinDataset
+from stream.dataset.indexed import BinDataset
 from stream.dataset.interleaving import Interleaving
 from stream.dataset.mix_sources import MixSource, open_sources
 from stream.errors import SettingsError, unknown_name
@@ -79,7 +79,7 @@ class BinMix:
         epochs: Mapping[str, float] | float = 1,
         seed: int = 0,
         cache_dir: PathLike | None = None,
-        cache_bytes: int = CACHE_BYTES,
+        cache_bytes: int = 20_000_000_000,
     ) -> None:
         self.phases = tuple(phases)
         self._epochs = dict(epochs) if isinstance(epochs, Mapping) else dict.fromkeys(sources, epochs)
@@ -200,9 +200,15 @@ class BinMix:
 
 
 def mix_in(data: Any) -> BinMix | None:
-    """`data` if it is a mix, or the mix of which it is a whole view."""
-    found = getattr(data, "viewed", data)
-    return found if isinstance(found, BinMix) else None
+    """`data` if it is a mix, or the mix of which it is a whole view. Any other holder of a mix would be shuffled."""
+    if isinstance(found := getattr(data, "viewed", data), BinMix):
+        return found
+    if any(isinstance(each, BinMix) for each in getattr(data, "__dict__", {}).values()):
+        raise SettingsError(
+            f"this {type(data).__name__} holds a mix, whose order would be lost. If it has the same bins in the same "
+            "places, set its attribute `viewed` to the mix; for fewer bins, make a mix of phases_until"
+        )
+    return None
 
 
 def _is_amount(value: object) -> bool:

@@ -1,5 +1,6 @@
 """The folders of a mix. Opening one reads only its totals, and its list of parts waits until a bin is wanted."""
 
+import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -77,10 +78,14 @@ def open_sources(
     is_remote = any(is_url(str(each)) for each in locations.values())
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE if is_remote else 1) as pool:
         sources = list(pool.map(lambda name: MixSource(name, seed, open_split, locations[name]), locations))
+    by_folder: dict[str, str] = {}
+    for each in sources:
+        if (other := by_folder.setdefault(os.path.normpath(each.location), each.name)) != each.name:
+            raise SettingsError(f"{other!r} and {each.name!r} are one folder, whose bins would repeat; use one name")
     traits: dict[str, Callable[[MixSource], object]] = {
         "tokenizers": lambda each: each.tokenizer and each.tokenizer.fingerprint,
         "vocabularies": lambda each: each.layout.vocab_size,
-        "pack sizes": lambda each: each.layout.pack_size + each.layout.shift,
+        "pack sizes": lambda each: each.layout.pack_size,
     }
     for what, trait in traits.items():
         kinds = {trait(each): each for each in sources if trait(each)}

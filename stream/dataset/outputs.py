@@ -142,7 +142,9 @@ def rows_of_source(files: list[BinFile], source: str, location: str) -> list[tup
         for name, bins in (isinstance(file, FolderPart) and file.part.by_source) or [("", 0)]:
             found.setdefault(name, []).append((number, range(start, start := start + bins)))
     if "" in found:
-        cause = "only the validation split of a recipe's folder keeps its sources apart, from format version 3 on"
+        cause = (
+            "only the validation split of a recipe's folder keeps its sources apart, unless an earlier release began it"
+        )
         raise SettingsError(cause, f"{location}: ")
     if source not in found:
         raise SettingsError(f"no bin of {source!r} was held out, but of {', '.join(found) or 'none'}", f"{location}: ")

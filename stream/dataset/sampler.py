@@ -14,6 +14,8 @@ from stream.errors import ResumeError, SettingsError
 
 log = logging.getLogger("stream")
 
+_ONCE = "a mix is trained on once; to go on past its end, give it another phase"
+
 
 class BinSampler:
     """This rank's indices into `data`. Each epoch has one order, and ranks take turns along it.
@@ -53,8 +55,8 @@ class BinSampler:
         if 0 < self._bins < self._turn:
             raise SettingsError(f"one step takes {self._turn} bins, and there are only {self._bins}")
         self.left_over = self._bins % self._turn
-        # Where the last pass ended or will end, before the bins that are left over.
-        self._stop = self._bins - self.left_over
+        # torchdata's loader begins a pass only to drop it, if its state was saved after its last batch.
+        self._expects_false_start = False
         # The epoch that was resumed. Going back before it would repeat bins.
         self._resumed_epoch = 0
         # What `set_epoch` was last given, until a pass begins.
@@ -86,12 +88,14 @@ class BinSampler:
     @property
     def _waits_at_end(self) -> bool:
         """It was resumed at an epoch's end, and goes on with the next unless the caller's loop asks for this one."""
-        return self._start == self._bins > 0 and self._asked_epoch != self._epoch
+        return self._start == self._bins > 0 and self._asked_epoch != self._epoch and self._mix is None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. The epoch that was resumed keeps its place."""
         if (epoch := operator.index(epoch)) < 0:
             raise SettingsError(f"an epoch cannot be negative, as {epoch} is")
+        if epoch and self._mix is not None:
+            raise SettingsError(_ONCE)
         if epoch < self._resumed_epoch:
             raise ResumeError(
                 f"this sampler was resumed in epoch {self._resumed_epoch}, so epoch {epoch} would repeat bins: loop "
@@ -130,7 +134,9 @@ class BinSampler:
         self._check_division(loader)
         self._check_resumable(loader)
         self._is_placed = False
-        if self._waits_at_end:
+        if self._mix is not None:
+            self._start = self._place_in_mix(loader)
+        elif self._waits_at_end:
             self._move(self._epoch + 1, 0)
         elif self._start == self._bins > 0:
             if loader.is_prepared:  # After an empty pass, accelerate would ask for the same epoch for ever.
@@ -142,20 +148,33 @@ class BinSampler:
         self._move(self._epoch, start)
         self._asked_epoch, self._is_ahead = None, loader.runs_ahead
         self._pass = this_pass = object()
-        self._stop = self._bins - (self._bins - start) % self._turn
-        for index in self._indices(self._epoch, range(start + self._rank, self._stop, ranks)):
+        places = range(start + self._rank, self._bins - (self._bins - start) % self._turn, ranks)
+        for index in self._indices(self._epoch, places):
             if self._pass is not this_pass:
                 raise SettingsError("the sampler was moved or begun again during this pass: leave the loop first")
             self._consumed += ranks
             yield index
-        if self._pass is this_pass:
+        if self._pass is this_pass and self._mix is None:
             self._start, self._consumed, self._has_ended = 0, self._bins, True
+
+    def _place_in_mix(self, loader: Loader) -> int:
+        """A mix has one epoch, so another pass goes on where training is."""
+        was_false_start = self._expects_false_start and loader.is_stateful and self._pass is not None
+        if self._pass is None or was_false_start:
+            self._expects_false_start &= not was_false_start
+            return self._start
+        if not self._counts_steps:
+            raise SettingsError(
+                "another pass over a mix would repeat or skip bins: to go on where training is, call finish_step() "
+                "after each optimizer step, and to begin again, call seek(consumed=0)"
+            )
+        return self._trained
 
     def _indices(self, epoch: int, places: range) -> Iterable[int]:
         if self._mix is None:
             return Permutation(self._bins, self._seed, epoch).along(places)
         if epoch:
-            raise SettingsError("a mix is trained on once, and this one is at its end; to go on, give it another phase")
+            raise SettingsError(_ONCE)
         return places
 
     def _check_division(self, loader: Loader) -> None:
@@ -209,13 +228,15 @@ class BinSampler:
         self._resume(*place)
 
     def _resume(self, epoch: int, consumed: int) -> None:
-        is_over = self._bins - consumed < self._turn
-        self._stop = consumed if is_over and consumed < self._bins else self._stop
+        # A longer mix goes on with the bins that this one leaves over, so its place is never rounded.
+        is_over = self._bins - consumed < self._turn and self._mix is None
         self._move(epoch, self._bins if is_over else consumed)
         self._resumed_epoch, self._asked_epoch, self._is_placed = epoch, None, True
 
     def _place(self, step: int | None, consumed: int | None) -> tuple[int, int]:
         if step is not None and consumed is None:
+            if self._mix is not None:
+                return self._place(None, step * self._step_size)
             epoch, consumed = self._start_of(step)
             # The end of one epoch and not the start of the next, since the caller's loop may still be in the first.
             return (epoch - 1, self._bins) if epoch and not consumed else (epoch, consumed)
@@ -255,8 +276,7 @@ class BinSampler:
         self._has_saved = True
         if self._mix is None:
             consumed, data = self._rounded(epoch, consumed), self._fingerprint
-        else:  # A longer mix goes on with the bins that this one has left over.
-            epoch, consumed = 0, self._stop if epoch or consumed == self._bins else consumed
+        else:
             data = self._mix._fingerprint_until(consumed)
         order = {"seed": self._seed, "bins": self._bins, "data": data, "global_batch": self._global_batch or 0}
         return order | {"epoch": epoch, "consumed": consumed}
@@ -274,6 +294,7 @@ class BinSampler:
         self._has_loaded, self._has_saved = True, False
         if not calling_loader().is_stateful:
             return
+        self._expects_false_start = state["bins"] - state["consumed"] < self._turn
         # The caller gave this state to the loader earlier, and may have chosen a place or an epoch since.
         self._is_placed = False
         if asked is not None:

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from stream.errors import import_extra
+from stream.errors import SettingsError, import_extra
 
 datasets: Any = import_extra("datasets", "datasets")
 
@@ -13,3 +13,9 @@ class MixView(datasets.Dataset):  # type: ignore[misc]
         if mix := getattr(self, "viewed", None):
             mix._refuse_shuffler(sys._getframe().f_back)
         return int(super().__len__())
+
+    def select(self, *args: Any, **kwargs: Any) -> Any:
+        """Shuffling, sorting and splitting come here too."""
+        raise SettingsError(
+            "a mix has its own order, which a selection would lose; make a shorter one with phases_until"
+        )

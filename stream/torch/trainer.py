@@ -88,7 +88,9 @@ class TrainerMixin(TokenLoss):
 
     @property
     def _strategy(self) -> str:
-        return str(getattr(self.args, "train_sampling_strategy", "random"))
+        """Under "random" the order is a sampler's, which takes a mix in sequence."""
+        strategy = str(getattr(self.args, "train_sampling_strategy", "random"))
+        return "random" if strategy == "sequential" and mix_in(self.train_dataset) is not None else strategy
 
     @property
     def _global_batch(self) -> int:
@@ -164,7 +166,8 @@ class TrainerMixin(TokenLoss):
             try:
                 self._resume_order(Path(checkpoint))
             except ResumeError as error:
-                raise ResumeError(f"{checkpoint}: {error}. ignore_data_skip=True begins the epoch again") from None
+                advice = ". ignore_data_skip=True begins the epoch again" * (mix_in(self.train_dataset) is None)
+                raise ResumeError(f"{checkpoint}: {error}{advice}") from None
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _resume_order(self, checkpoint: Path) -> None:
@@ -176,6 +179,8 @@ class TrainerMixin(TokenLoss):
         # Not every release has loaded its own state by now.
         step = self.state.load_from_json(checkpoint / "trainer_state.json").global_step
         epoch, into_epoch = divmod(step, len(order) // self._global_batch)
+        if self.args.ignore_data_skip and mix_in(self.train_dataset) is not None:
+            raise ResumeError("ignore_data_skip=True would repeat the start of a mix, and never reach its end")
         if self.args.ignore_data_skip:
             self._lag = into_epoch
         else:

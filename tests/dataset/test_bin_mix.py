@@ -54,10 +54,12 @@ def test_weights_are_shares_of_real_tokens_in_every_hundred_bins(mix):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_so_they_are_of_many_sources(folders, seed):
+def test_so_they_are_of_many_sources(folders, tmp_path, seed):
     rng = random.Random(seed)
     weights = {f"s{number}": rng.paretovariate(0.7) for number in range(40)}
-    mix = BinMix(dict.fromkeys(weights, folders["web"]), [Phase(weights, bins=10**15)], epochs=10**15)
+    for name in weights:
+        (tmp_path / name).symlink_to(folders["web"])
+    mix = BinMix({name: tmp_path / name for name in weights}, [Phase(weights, bins=10**15)], epochs=10**15)
     start, found = rng.randrange(10**14), Counter()
     for count in range(1, 400):
         found[mix.source_of(start + count)] += 1
@@ -100,6 +102,7 @@ def test_a_plan_that_needs_too_much_is_refused_with_the_figures(folders):
         (lambda folders: BinMix(folders, [Phase({"math": 1}, tokens=9)]), "did you mean 'maths'"),
         (lambda folders: BinMix(folders, [Phase(MAIN, tokens=9)], epochs={"math": 2}), "did you mean 'maths'"),
         (lambda folders: BinMix(folders, [Phase(MAIN, tokens=9)], epochs=0), "above 0"),
+        (lambda folders: BinMix(folders | {"x": folders["web"]}, [Phase(MAIN, bins=1)]), "'web' and 'x' are one"),
         (lambda folders: BinMix(folders, []), "one or more Phase"),
     ],
 )
@@ -161,9 +164,38 @@ def resumed(mix, state, world_size):
 def test_a_sampler_keeps_its_order_and_goes_through_it_once(mix):
     order = BinSampler(mix, seed=5, global_batch=12)
     assert list(order) == list(range(len(mix) // 12 * 12)) and order.bins_of_step(3) == list(range(36, 48))
-    order.set_epoch(1)
     with pytest.raises(stream.SettingsError, match="a mix is trained on once"):
+        order.set_epoch(1)
+    with pytest.raises(stream.SettingsError, match="another pass over a mix"):
         list(order)
+
+
+def test_another_pass_goes_on_after_the_last_step(mix):
+    order = BinSampler(mix, global_batch=12)
+    assert len(list(itertools.islice(order, 30))) == 30
+    order.finish_step()
+    assert next(iter(order)) == 12
+
+
+def test_a_place_at_the_end_stays_where_it_is_on_more_ranks(folders):
+    mix = BinMix(folders, [Phase(MAIN, bins=100)])
+    list(one := BinSampler(mix))
+    (many := BinSampler(mix, rank=3, world_size=8)).load_state_dict(one.state_dict())
+    assert (list(many), many.state_dict()["consumed"]) == ([], 100)
+
+
+def test_a_wrapper_keeps_the_order_or_is_refused(mix):
+    class Wrapper:
+        def __init__(self):
+            self.data = mix
+
+        def __len__(self):
+            return len(mix)
+
+    with pytest.raises(stream.SettingsError, match="set its attribute `viewed`"):
+        BinSampler(wrapper := Wrapper())
+    wrapper.viewed = mix
+    assert list(BinSampler(wrapper)) == list(range(len(mix)))
 
 
 @pytest.mark.parametrize("world_size", [1, 3])
@@ -214,15 +246,15 @@ def test_each_source_has_its_validation_split(tmp_path, folders):
     assert name == "held" and 5 < len(data) < 40 and not set(map(known, data)) & set(map(known, mix))
 
 
-@pytest.mark.parametrize("shards", [1, 2])
-def test_a_recipes_folder_has_the_validation_split_of_each_source(tmp_path, monkeypatch, shards):
+@pytest.mark.parametrize(("shards", "format"), [(1, "jsonl"), (2, "parquet")])
+def test_a_recipes_folder_has_the_validation_split_of_each_source(tmp_path, monkeypatch, shards, format):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     read_in_batches_of(20, monkeypatch)
     sources = {"a": range(300), "b": range(10_000, 10_150)}
     recipe = Recipe(
         [RecipeSource(name, [{"input_ids": [n] * (1 + n % 7)} for n in own]) for name, own in sources.items()]
     )
-    options = {"pack_size": 16, "open_bins": 2, "part_bins": 20, "validation": 0.3}
+    options = {"pack_size": 16, "open_bins": 2, "part_bins": 20, "validation": 0.3, "format": format}
     for shard in range(shards):
         stream.pack_to_folder_sync(recipe, tmp_path / "whole", shard=(shard, shards), **options)
         for records in (60, 130):

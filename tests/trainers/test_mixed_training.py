@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from ranks_kit import on_ranks
+from torchdata.stateful_dataloader import StatefulDataLoader
 from trainer_kit import (
     BinSFTTrainer,
     BinTrainer,
@@ -126,6 +127,46 @@ def test_what_would_repeat_a_mix_or_blend_its_phases_is_refused(mix, tmp_path):
         with pytest.raises(stream.SettingsError, match="blend its phases"):
             shuffle()
     assert list(torch.utils.data.DistributedSampler(mix, 2, 0, shuffle=False)) == list(range(0, 16, 2))
+
+
+def test_a_view_of_a_mix_gives_no_selection(mix):
+    for select in (lambda view: view.select(range(4)), lambda view: view.shuffle(0)):
+        with pytest.raises(stream.SettingsError, match="phases_until"):
+            select(as_dataset(mix))
+
+
+def test_a_trainer_that_has_finished_a_mix_goes_on_with_a_longer_one(folders, tmp_path):
+    def trainer_for(*lengths, **settings):
+        settings |= {
+            "per_device_train_batch_size": 4,
+            "num_train_epochs": 1,
+            "logging_steps": 1,
+            "save_strategy": "epoch",
+        }
+        mix = BinMix(folders, [Phase(MAIN, bins=each) for each in lengths])
+        return BinTrainer(tiny_model(), arguments_of(tmp_path / "run", **settings), seen_in(mix), mix)
+
+    def seen_in(mix):
+        places = {each.input_ids.tobytes(): place for place, each in enumerate(mix)}
+        return lambda bins: seen.extend(places[each.input_ids.tobytes()] for each in bins) or collate(bins)
+
+    seen = []
+    trainer_for(10, train_sampling_strategy="sequential").train()
+    trainer_for(10, 6).train(resume_from_checkpoint=True)
+    assert seen == list(range(16))
+    with pytest.raises(stream.ResumeError, match="repeat the start of a mix"):
+        trainer_for(10, 10, ignore_data_skip=True).train(resume_from_checkpoint=True)
+
+
+def test_a_stateful_loader_that_has_finished_a_mix_goes_on_with_a_longer_one(folders):
+    def loader_for(*lengths):
+        order = stream.BinSampler(mix := BinMix(folders, [Phase(MAIN, bins=each) for each in lengths]), global_batch=2)
+        return StatefulDataLoader(range(len(mix)), 2, sampler=order, num_workers=2, collate_fn=list)
+
+    first, second = loader_for(10), loader_for(10, 4)
+    seen = list(first)
+    second.load_state_dict(first.state_dict())
+    assert [index for batch in seen + list(second) for index in batch] == list(range(14))
 
 
 def test_spawned_workers_read_a_mix(mix):
