@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from stream.model.bins import Bin, Bins
     from stream.model.columns import Columns
     from stream.model.layout import RowLayout
-    from stream.model.records import Chat, Completion, Sequence, Tokens
+    from stream.model.records import Chat, Completion, Pair, Sequence, Tokens
     from stream.model.sources import Source
     from stream.model.stats import SourceStats, Stats
     from stream.options import Options, SourceOptions
@@ -37,7 +37,7 @@ _HOMES = {
     "stream.model.bins": ("Bin", "Bins"),
     "stream.model.columns": ("Columns",),
     "stream.model.layout": ("RowLayout",),
-    "stream.model.records": ("Chat", "Completion", "Sequence", "Tokens"),
+    "stream.model.records": ("Chat", "Completion", "Pair", "Sequence", "Tokens"),
     "stream.model.sources": ("Source",),
     "stream.model.stats": ("SourceStats", "Stats"),
     "stream.options": ("Options", "SourceOptions"),
@@ -64,6 +64,7 @@ __all__ = [
     "DataError",
     "Options",
     "PackRun",
+    "Pair",
     "Phase",
     "Recipe",
     "RecipeSource",

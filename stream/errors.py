@@ -12,6 +12,7 @@ _FLAG = re.compile(
     r"|(?<![^\s(])(?P<flag>--[a-z][a-z-]*|-o)"
     r"(?: (?P<value>skip|all|last|chosen|auto|fastokens|sequential|(?<=pass --ignore-fields )\w+(?:\.\w+)?"
     r"|(?<=--overlong )(?:split|truncate|drop)|(?<=--take )(?:sample|start)"
+    r"|(?<=--train-on )pairs|(?<=--loss-weights )(?:data|record)"
     r"|(?<=--txt-record )(?:file|line|paragraph)"
     r"|(?<=--validation-by )record|(?<=--shape )(?:text|completion|alpaca|messages|input_ids))"
     r"| (?P<quoted>(?:(?<=-field )|(?<=--exclude ))'[^']*'))?(?![\w/-])"

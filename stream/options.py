@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 from stream.settings import (
     EngineName,
     FormatName,
+    LossWeights,
     NormalizerStep,
     OnError,
     Overlong,
@@ -79,6 +80,7 @@ class Options(SourceOptions, total=False):
     by_file: bool
     format: FormatName | None
     labels: bool
+    loss_weights: LossWeights | None
     sources: bool | None
     part_bins: int | None
     append: bool

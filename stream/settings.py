@@ -25,7 +25,8 @@ EngineName = Literal["auto", "tokenizers", "fastokens"]
 TxtRecord = Literal["file", "line", "paragraph"]
 Take = Literal["sample", "start"]
 OnError = Literal["fail", "skip"]
-TrainOn = Literal["assistant", "last", "all", "chosen"]
+TrainOn = Literal["assistant", "last", "all", "chosen", "pairs"]
+LossWeights = Literal["data", "record"]
 NormalizerName = Literal["nfc", "nfd", "nfkc", "nfkd", "lowercase", "strip-accents", "strip"]
 NormalizerStep = str | Callable[[str], str]
 StageName = Literal["read", "parse", "normalize", "tokenize", "fit", "pack"]
@@ -268,7 +269,10 @@ class Settings:
     train_on: TrainOn = option(
         Topic.CHATS,
         "assistant",
-        "The turns that count in the loss. 'chosen' is the preferred answer of a preference record.",
+        "The turns that count in the loss. Of a preference record, 'chosen' is the better answer, and 'pairs' both.",
+    )
+    loss_weights: LossWeights | None = option(
+        Topic.CHATS, None, "Write a weight for each token: the data's own, or those that make every record count alike."
     )
     template_vars: Mapping[str, Any] | str | None = option(
         Topic.CHATS, None, "Variables for the chat template, as a JSON object.", "JSON", convert=_variables
@@ -379,6 +383,8 @@ class Settings:
             raise SettingsError("--max-tokens ends a folder, so --append cannot add to it")
         if self.follow and self.take == "sample":
             raise SettingsError("--take sample needs the whole input, which --follow never has")
+        if self.loss_weights and self.train_on == "pairs":
+            raise SettingsError("pairs have margins and no weights, so --train-on pairs takes no --loss-weights")
         if self.bos and self.no_bos:
             raise SettingsError("--bos and --no-bos contradict each other")
         if self.pack_size is not None and self.align > self.pack_size:

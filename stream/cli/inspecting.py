@@ -81,10 +81,11 @@ class _Tally:
         self._shift, self._pack_size, self._has_fill = shift, pack_size, has_fill
         self._used: Counter[int] = Counter()
         self._lengths: Counter[int] = Counter()
-        self._trained = 0
+        self._trained = self._pairs = 0
 
     def add(self, packed: Bin) -> None:
         self._used[int((packed.real_lengths - self._shift).sum())] += 1
+        self._pairs += 0 if packed.margins is None else len(packed.margins)
         self._lengths.update(packed.real_lengths.tolist())
         self._trained += len(packed.input_ids) if packed.loss_mask is None else int(packed.loss_mask.sum())
 
@@ -95,6 +96,7 @@ class _Tally:
         tokens = sum(length * count for length, count in self._lengths.items())
         scope = "The first " if has_more else ""
         counts = f"{self._lengths.total():,} sequences, {tokens:,} tokens, {self._trained / tokens:.1%} trained"
+        counts = f"{self._pairs:,} pairs, " * bool(self._pairs) + counts
         click.echo(f"\n{scope}{self._used.total():,} bins: {counts}")
         if self._has_fill and self._pack_size:
             histogram(f"Fill, of {self._pack_size:,} slots", _fill_classes(self._used, self._pack_size))
@@ -125,6 +127,11 @@ class _Printer:
         for place, (start, real) in enumerate(spans):
             ids, trains = packed.input_ids[start : start + real].tolist(), mask[start : start + real].tolist()
             heading = f"--- sequence {place}: {real} tokens, {sum(trains)} trained"
+            if packed.margins is not None:
+                side = f"rejected, margin {packed.margins[place // 2]:g}" if place % 2 else "chosen"
+                heading = heading.replace(":", f", pair {place // 2} {side}:", 1)
+            if packed.loss_weights is not None:
+                heading += f", weights add up to {packed.loss_weights[start : start + real].sum():.4g}"
             if padding := packed.seq_lengths[place] - real:
                 heading += f", then {padding} of padding"
             if packed.sources:

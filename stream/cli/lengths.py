@@ -37,13 +37,16 @@ def run_lengths(source: Any, settings: Settings, sample: int, report: str | None
         # In a thread, so that Ctrl-C interrupts this wait and not the run's event loop.
         sources = host.start("run", lambda: measure(source, settings, host, sample)).result()
     whole = sum(sources.values(), Lengths())
-    figures = _figures(whole, settings)
+    # Samples of one size from sources of different sizes say nothing of the whole.
+    has_whole = len(sources) == 1 or not whole.is_sample
+    figures = _figures(whole, settings) if has_whole else {"is_sample": True}
     figures["by_source"] = {name: _figures(each, settings) for name, each in sources.items() if name}
     for name, own in figures["by_source"].items():
         _show(f"source {printable(name)}", own, settings.pack_size)
         click.echo()
-    _show("all sources, each read once" if figures["by_source"] else "", figures, settings.pack_size)
-    if whole.counts:
+    if has_whole:
+        _show("all sources, each read once" if figures["by_source"] else "", figures, settings.pack_size)
+    if has_whole and whole.counts:
         histogram("Records by length", length_classes(whole.counts))
     if report is not None:
         with io_errors(report, "write it"):

@@ -30,6 +30,8 @@ class Loader:
     is_stateful: bool
     # The indices that it draws for one batch, or for one on each rank if it divides them.
     batch: int
+    # What it reads with the indices, if that shows.
+    dataset: Any
 
 
 def calling_loader() -> Loader:
@@ -47,6 +49,7 @@ def calling_loader() -> Loader:
         reorders=not getattr(workers, "_in_order", True) and getattr(workers, "_num_workers", 0) > 1,
         is_stateful=any(name.startswith("_Stateful") for name in callers),
         batch=batch if shard is None or shard.split_batches else batch * shard.num_processes,
+        dataset=next((each._dataset for each in callers.values() if hasattr(each, "_dataset")), None),
     )
 
 

@@ -4,8 +4,10 @@ Each source has one order for each epoch, and a cursor that runs on through the 
 only on the phases up to its place, and the later ones may change while training is under way.
 """
 
+import logging
 import math
 import operator
+import os
 import sys
 from bisect import bisect_right
 from collections import Counter
@@ -26,6 +28,8 @@ from stream.errors import SettingsError, unknown_name
 from stream.model.bins import Bin
 from stream.model.tables import table
 from stream.settings import PathLike, token_count
+
+log = logging.getLogger("stream")
 
 # Rates are whole numbers, so that every machine finds the same order: the bins in so many tokens of the mix.
 _RATE_TOKENS = 1 << 96
@@ -81,7 +85,7 @@ class BinMix:
         cache_dir: PathLike | None = None,
         cache_bytes: int = 20_000_000_000,
     ) -> None:
-        self.phases = tuple(phases)
+        self.phases = (phases,) if isinstance(phases, Phase) else tuple(phases)
         self._epochs = dict(epochs) if isinstance(epochs, Mapping) else dict.fromkeys(sources, epochs)
         _check_plan(sources, self.phases, self._epochs)
         open_split = partial(BinDataset, cache_dir=cache_dir, cache_bytes=cache_bytes)
@@ -120,7 +124,7 @@ class BinMix:
 
     def _refuse_shuffler(self, caller: FrameType | None) -> None:
         """A call of `len` is all that a mix gets to see of a loader with `shuffle=True`, or of a plain `Trainer`."""
-        if len(self.phases) > 1 and is_shuffler(caller):
+        if is_shuffler(caller):
             raise SettingsError("to shuffle a mix would blend its phases: use BinSampler, or TrainerMixin")
 
     def __iter__(self) -> Iterator[Bin]:
@@ -150,6 +154,8 @@ class BinMix:
     @property
     def validation(self) -> dict[str, BinDataset]:
         """The validation split of each source that has one."""
+        if len({each.split_rule for each in self._sources.values()}) > 1:
+            log.warning("the sources were split by different rules, so a record in two may be held out and trained")
         return {name: source.validation for name, source in self._sources.items() if source.has_validation}
 
     def phases_until(self, bins: int) -> list[Phase]:
@@ -216,7 +222,9 @@ def _is_amount(value: object) -> bool:
 
 
 def _check_plan(sources: Mapping[str, PathLike], phases: Sequence[Phase], epochs: Mapping[str, float]) -> None:
-    if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
+    if not isinstance(sources, Mapping) or not all(
+        isinstance(name, str) and isinstance(each, str | os.PathLike) for name, each in sources.items()
+    ):
         raise SettingsError("give a mix its sources as a dict from names to folders")
     if not phases or not all(isinstance(each, Phase) for each in phases):
         raise SettingsError("a mix's phases must be a list of one or more Phase")

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 from stream.dataset.folder import Folder
 from stream.dataset.indexed import BinDataset, lasting_name
+from stream.dataset.outputs import is_folder
 from stream.dataset.permutation import Permutation
 from stream.errors import DataError, SettingsError
 from stream.settings import PathLike
@@ -25,6 +26,8 @@ class MixSource:
         self._seed = f"{seed}/{name}"
         self._open = partial(open_split, self.location)
         self._block: tuple[range, list[int]] = range(0), []
+        if not is_folder(self.location):
+            raise SettingsError(f"source {name!r}: {location} is no folder; pack each source with --out-dir")
         folder = Folder.open(self.location, brief=True)
         if folder.problems:
             raise DataError(f"source {name!r}: {'; '.join(folder.problems[:8])}", self.location)
@@ -36,6 +39,7 @@ class MixSource:
             raise DataError(f"source {name!r} has no bins to train on", self.location)
         first = next(each for each in folder.manifests if each.stats.bins)
         self.layout, self.tokenizer = first.layout, first.tokenizer
+        self.split_rule = tuple(first.settings.get(f"validation{each}") or None for each in ("", "_by", "_seed"))
         # Its part of the memory that the mix has for the indexes of parts.
         self.memory_share = 1.0
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from stream.dataset.accelerate_states import guard_save_state
 from stream.dataset.calling_loader import Loader, calling_loader, processes_in_job
 from stream.dataset.fingerprint import fingerprint_of
-from stream.dataset.mix import mix_in
+from stream.dataset.mix import BinMix, mix_in
 from stream.dataset.permutation import Permutation
 from stream.errors import ResumeError, SettingsError
 
@@ -159,6 +159,10 @@ class BinSampler:
 
     def _place_in_mix(self, loader: Loader) -> int:
         """A mix has one epoch, so another pass goes on where training is."""
+        assert self._mix is not None
+        read = getattr(loader.dataset, "viewed", loader.dataset)
+        if isinstance(read, BinMix) and read.phases != self._mix.phases:
+            raise SettingsError("the loader reads another mix than its sampler has; make both anew for a new plan")
         was_false_start = self._expects_false_start and loader.is_stateful and self._pass is not None
         if self._pass is None or was_false_start:
             self._expects_false_start &= not was_false_start
@@ -340,6 +344,6 @@ class BinSampler:
         place = state["consumed"]
         if not 0 <= place <= self._bins or state.get("data") != self._mix._fingerprint_until(place):
             raise ResumeError(
-                f"the state is of other data than this mix has in its first {place:,} bins: keep the seed, the sources "
-                f"and the phases up to there, as the old mix's phases_until({place}) gives them"
+                f"the state is of other data than this mix has in its first {place:,} bins: keep the seed, each source's "
+                "name and packed bins, and the weights and the bounds of the phases up to there"
             )

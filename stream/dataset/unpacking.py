@@ -14,7 +14,7 @@ from stream.parsing.parser import decode_record
 from stream.parsing.shapes.input_ids import has_mask, read_input_ids
 from stream.reading.frame_source import FrameSource, capped
 from stream.reading.objects import numbered
-from stream.reading.packed import BOUNDARY_KEYS, PackedSequence
+from stream.reading.packed import BOUNDARY_KEYS, PackedPair, PackedSequence
 from stream.reading.raw_records import Frames, FrameStream, Raw
 from stream.reading.sizes import expansion_of
 from stream.settings import Settings
@@ -114,15 +114,18 @@ class RowUnpacker:
 
 
 def sequences_of(packed: "Bin", *, masked: bool) -> list[PackedSequence]:
-    """Without their padding."""
+    """Without their padding. A pair is one."""
     sequences, start = [], 0
     sources: Sequence[Source | None] = packed.sources or [None] * len(packed.seq_lengths)
     for length, real, source in zip(packed.seq_lengths.tolist(), packed.real_lengths.tolist(), sources, strict=True):
         mask = None if packed.loss_mask is None else packed.loss_mask[start : start + real].tobytes()
         ids = packed.input_ids[start : start + real].tobytes()
-        sequences.append(PackedSequence.of(ids, mask if mask and 0 in mask else None, source, masked))
+        weights = None if packed.loss_weights is None else packed.loss_weights[start : start + real].tobytes()
+        sequences.append(PackedSequence.of(ids, mask if mask and 0 in mask else None, source, masked, weights))
         start += length
-    return sequences
+    if packed.margins is None:
+        return sequences
+    return list(map(PackedPair.joining, sequences[::2], sequences[1::2], packed.margins.tolist()))
 
 
 def _fault_of(raw: Raw) -> BadRecord | None:
@@ -149,12 +152,13 @@ def _bin_of(row: dict[str, Any]) -> "Bin":
     """Another tool may have packed the row, so it is checked, and may have any mask that a record of ids may."""
     import numpy as np
 
-    from stream.formats.rows import bin_of
+    from stream.formats.rows import EXTRAS, bin_of
 
     layout = {key: row.pop(key) for key in (*BOUNDARY_KEYS, "real_lengths", "sources") if key in row}
     for key in layout.keys() - {"sources"}:
         if not (isinstance(layout[key], list) and all(type(each) is int for each in layout[key])):
             raise BadRecord("bad-row", f"{key} must be a list of integers")
+    layout |= {key: row.pop(key) for key in EXTRAS if key in row}
     tokens = read_input_ids(row)
     ids = np.frombuffer(tokens.ids, np.int32)
     mask = np.ones(len(ids), bool) if tokens.mask is None else np.frombuffer(tokens.mask, bool)

@@ -87,6 +87,8 @@ def _row_fault(packed: Bin, layout: RowLayout, max_sequences: int | None) -> str
     total = int(slots.sum())
     if total > layout.pack_size or (layout.pad and total != layout.pack_size):
         return f"it takes {total} slots, and the pack size is {layout.pack_size}"
+    if (layout.pairs and packed.margins is None) or (layout.weighted and packed.loss_weights is None):
+        return f"it has no {'margins' if layout.pairs else 'loss_weights'}"
     if len(slots) > (max_sequences or len(slots)):
         return f"it has {len(slots)} sequences, more than --max-sequences"
     if (slots[: -1 if layout.pad else None] % layout.align).any():

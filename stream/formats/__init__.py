@@ -37,6 +37,8 @@ class Format(NamedTuple):
     needs_arrow: bool = False
     # It stores documents of bare tokens, so it has no padding or sources, and needs no pack size.
     has_documents: bool = False
+    # Its rows have named columns, and so can have the margins of pairs and the weights of tokens.
+    has_extras: bool = False
     # Its trainer takes all the files of a folder, so the validation split has a folder of its own.
     reads_whole_folder: bool = False
     # Its trainer takes one file for each split.
@@ -52,7 +54,7 @@ class Format(NamedTuple):
 
 # Where a name matches two, the first wins.
 FORMATS: dict[FormatName, Format] = {
-    "jsonl": Format(r"\.(jsonl?|ndjson|zstd?|gz|bz2|xz)$", (".jsonl.zst",), can_stream=True),
+    "jsonl": Format(r"\.(jsonl?|ndjson|zstd?|gz|bz2|xz)$", (".jsonl.zst",), has_extras=True, can_stream=True),
     "bridge": Format(
         r"\.idx\.parquet$",
         (".parquet",),
@@ -61,7 +63,7 @@ FORMATS: dict[FormatName, Format] = {
         needs_arrow=True,
         reads_whole_folder=True,
     ),
-    "parquet": Format(r"\.(parquet|pq)$", (".parquet",), needs_arrow=True),
+    "parquet": Format(r"\.(parquet|pq)$", (".parquet",), needs_arrow=True, has_extras=True),
     "megatron": Format(r"\.(bin|idx)$", (".bin", ".idx"), has_documents=True, sums_suffix=".sums", magic=b""),
     "nemo": Format(
         r"\.npy$",
@@ -112,9 +114,19 @@ def layout_for(settings: Settings) -> RowLayout:
         raise SettingsError(
             f"the {settings.format} format holds only tokens, so --pad, --align, --sources and --keep cannot be used"
         )
+    layout = with_extras(layout, settings, pairs=settings.train_on == "pairs", weighted=bool(settings.loss_weights))
     if format.shift and layout.longest < 3:
         raise SettingsError(f"the {settings.format} format needs a --pack-size of at least 2")
     return layout
+
+
+def with_extras(layout: RowLayout, settings: Settings, *, pairs: bool, weighted: bool) -> RowLayout:
+    if (pairs or weighted) and not FORMATS[settings.format or "jsonl"].has_extras:
+        what = "preference pairs" if pairs else "weights"
+        raise SettingsError(f"the {settings.format} format has no place for {what}; use jsonl or parquet")
+    if pairs and settings.max_sequences:
+        raise SettingsError("the two sequences of a pair share a bin, so pairs take no --max-sequences")
+    return msgspec.structs.replace(layout, pairs=pairs, weighted=weighted)
 
 
 def room_for(settings: Settings) -> Room:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import msgspec
+import numpy as np
 
 from stream.errors import BadRecord
 from stream.formats.index import Index, totals, words
@@ -46,10 +47,18 @@ class RowEncoder:
             pieces[2 * place :: width] = [(b'],"%s":[' if place else b'{"%s":[') % name.encode()] * len(bins)
             if isinstance(values, list):
                 texts = [msgspec.json.encode(values[start:end])[1:-1] for start, end in pairwise(bounds)]
+            elif values.dtype.kind == "f":
+                texts = [_floats(values[start:end]) for start, end in pairwise(bounds)]
             else:
                 texts = self._ints(values, bounds)
             pieces[2 * place + 1 :: width] = texts
         return b"".join(pieces)
+
+
+def _floats(values: Any) -> bytes:
+    """Weights come in long runs, so each is spelled once for its run, in the fewest digits that give it back."""
+    starts = [0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)]
+    return b"".join([f"{values[start]!s},".encode() * (end - start) for start, end in pairwise(starts)])[:-1]
 
 
 def _compressing(file: IO[bytes], suffix: str) -> Any:

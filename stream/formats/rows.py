@@ -7,13 +7,14 @@ import msgspec
 import numpy as np
 
 from stream.errors import DataError
-from stream.model.bins import Bin, Bins, labels_of, offsets
+from stream.model.bins import Bin, Bins, labels_of, offsets, weights_of
 from stream.model.layout import RowLayout
 from stream.model.records import IGNORED_LABEL
 from stream.model.sources import Source, source_of, stored_source
 
 # The masks that a row from another tool may have, beside or in place of ours.
 OTHER_MASKS = ("completion_mask", "assistant_masks", "attention_mask", "loss_mask")
+EXTRAS = ("loss_weights", "margins")
 
 _Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -49,6 +50,10 @@ def trl_columns(bins: Bins, layout: RowLayout) -> dict[str, Column]:
     columns = {"input_ids": Column(bins.input_ids, tokens), "seq_lengths": Column(bins.seq_lengths, bins.bounds)}
     if layout.masked:
         columns["labels"] = Column(labels_of(bins), tokens)
+    if layout.weighted:
+        columns["loss_weights"] = Column(weights_of(bins), tokens)
+    if layout.pairs:
+        columns["margins"] = Column(bins.margins, [bound // 2 for bound in bins.bounds])
     return columns | _extras(bins, layout)
 
 
@@ -101,7 +106,14 @@ def bin_of(row: dict[str, Any]) -> Bin:
     _refuse_other_masks(row, mask)
     sources = _sources_of(row["sources"]) if row.get("sources") else None
     _require(sources is None or len(sources) == len(lengths), "its sources and its sequences differ in number")
-    return Bin(ids, lengths, real, None if mask is None or mask.all() else mask, sources)
+    weights, margins = (None if row.get(key) is None else np.array(row[key], np.float32) for key in EXTRAS)
+    if weights is not None:
+        is_sound = weights.shape == ids.shape and (np.isfinite(weights) & (weights >= 0)).all()
+        _require(is_sound, "its loss_weights are not a number from 0 for each token")
+    if margins is not None:
+        is_sound = margins.shape == (len(lengths) / 2,) and np.isfinite(margins).all()
+        _require(is_sound and mask is not None, "it has margins, but not a number and labels for each two sequences")
+    return Bin(ids, lengths, real, None if mask is None or mask.all() else mask, sources, weights, margins)
 
 
 def _refuse_other_masks(row: dict[str, Any], mask: Any) -> None:

@@ -91,6 +91,8 @@ class Batch(Generic[Record]):
     has_split: bool = False
     # By line, where a record has more of a source than its file and line: kept fields, or its place before packing.
     sources: dict[int, Source] = field(default_factory=dict)
+    # By line, where a record has a weight of its own.
+    record_weights: dict[int, float] = field(default_factory=dict)
     # In a chain by hand, what `read` has to tell the later stages: its plan, and how much it has handed on.
     _reading: Any = field(default=None, repr=False, compare=False)
 

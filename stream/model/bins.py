@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stream.errors import DataError
 from stream.model.layout import RowLayout
 from stream.model.records import ID_BYTES, IGNORED_LABEL, TOKEN_COLUMNS, Sequence, TokenColumn
 from stream.model.sources import Source, source_of, stored_source
 
 Ints = NDArray[np.int32]
 Mask = NDArray[np.bool_]
+Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +25,9 @@ class Bin:
 
     Padding counts as part of the sequence before it: `seq_lengths` sum to the length of the row, and `real_lengths`
     leave padding out. `loss_mask` is unshifted, or None where every token is trained.
+
+    `loss_weights` are unshifted too. A row of preference pairs has `margins`, one for each chosen sequence and the
+    rejected one that follows it.
     """
 
     input_ids: Ints
@@ -30,6 +35,8 @@ class Bin:
     real_lengths: Ints
     loss_mask: Mask | None
     sources: list[Source] | None
+    loss_weights: Floats | None = None
+    margins: Floats | None = None
 
     @property
     def cu_seqlens(self) -> Ints:
@@ -51,6 +58,10 @@ class Bin:
         row: dict[str, Any] = {"input_ids": self.input_ids.tolist(), "seq_lengths": self.seq_lengths.tolist()}
         if self.loss_mask is not None:
             row["labels"] = self.labels.tolist()
+        if self.loss_weights is not None:
+            row["loss_weights"] = weights_of(self).tolist()
+        if self.margins is not None:
+            row["margins"] = self.margins.tolist()
         if not np.array_equal(self.real_lengths, self.seq_lengths):
             row["real_lengths"] = self.real_lengths.tolist()
         if self.sources is not None:
@@ -75,6 +86,12 @@ def labels_of(bins: "Bin | Bins") -> Ints:
     return labels
 
 
+def weights_of(bins: "Bin | Bins") -> Floats:
+    """With 0 wherever the labels have no loss."""
+    has_loss = labels_of(bins) != IGNORED_LABEL
+    return has_loss.astype(np.float32) if bins.loss_weights is None else bins.loss_weights * has_loss
+
+
 @dataclass(frozen=True, eq=False)
 class Bins:
     """Consecutive bins, end to end. Bin i holds the sequences from `bounds[i]` up to `bounds[i + 1]`."""
@@ -93,6 +110,8 @@ class Bins:
     # These belong to the validation split, and there to this source of a recipe.
     held_out: bool = False
     held_out_of: str = ""
+    loss_weights: Floats | None = None
+    margins: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -114,6 +133,7 @@ class Bins:
                 self.seq_lengths[first:last].copy(),
                 self.real_lengths[first:last].copy(),
                 sources=None if self.sources is None else self.sources[first:last],
+                margins=None if self.margins is None else self.margins[first // 2 : last // 2].copy(),
                 **own,
             )
 
@@ -135,17 +155,22 @@ class Bins:
             sources=self.sources and self.sources[sequences],
             bounds=bounds,
             layout=self.layout,
+            margins=None if self.margins is None else self.margins.repeat(2)[sequences][::2],
             **columns,
         )
 
     @classmethod
     def join(cls, bins: list[Bin]) -> "Bins":
+        margins = [each.margins for each in bins if each.margins is not None]
+        if 0 < len(margins) < len(bins):
+            raise DataError("rows of pairs cannot be joined with other rows")
         return cls(
             np.concatenate([each.input_ids for each in bins]),
             np.concatenate([each.seq_lengths for each in bins]),
             np.concatenate([each.real_lengths for each in bins]),
             sources=[source for each in bins for source in each.sources or ()] or None,
             bounds=[0, *accumulate(len(each.seq_lengths) for each in bins)],
+            margins=np.concatenate(margins) if margins else None,
             **{column.in_bins: _joined(column, bins) for column in TOKEN_COLUMNS},
         )
 
@@ -187,6 +212,7 @@ def gather(full_bins: list[list[Sequence]], layout: RowLayout, *, sources: bool)
         sources=_sources(sequences) if sources else None,
         bounds=bounds,
         layout=layout,
+        margins=np.array([each.margin for each in sequences[::2]], np.float32) if layout.pairs else None,
         **columns,
     )
 

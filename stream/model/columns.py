@@ -38,6 +38,7 @@ class Columns:
     origins: list[tuple[str, int]] | None = None
     kept: list[str | None] | None = None
     tied: Flags | None = None
+    margins: list[float | None] | None = None
 
     @classmethod
     def end_to_end(cls, ids: bytes, sizes: Iterable[int], extra: int = 0) -> "Columns":
@@ -64,7 +65,8 @@ class Columns:
         first_tokens = np.array([each.first_token for each in records], np.int64)
         origins, kept = [(each.file, each.line) for each in records], [each.kept for each in records]
         tied = np.array(flags) if any(flags := [each.tied for each in records]) else None
-        return replace(columns, first_tokens=first_tokens, origins=origins, kept=kept, tied=tied)
+        margins = None if tied is None else [each.margin for each in records]
+        return replace(columns, first_tokens=first_tokens, origins=origins, kept=kept, tied=tied, margins=margins)
 
     def coming_from(self, sources: list[Source]) -> "Columns":
         first_tokens = np.array([each.first_token for each in sources], np.int64)
@@ -94,7 +96,10 @@ class Columns:
         kept = self.kept and [self.kept[place] for place in places.tolist()]
         values = {column: Values(flat, present[places]) for column, (flat, present) in self.values.items()}
         chosen = self.starts[places], self.ends[places], self.first_tokens[places]
-        return Columns(self.ids, *chosen, values, origins, kept, None if self.tied is None else self.tied[places])
+        margins = self.margins and [self.margins[place] for place in places.tolist()]
+        return Columns(
+            self.ids, *chosen, values, origins, kept, None if self.tied is None else self.tied[places], margins
+        )
 
     def sequences(self, file: str, lines: list[int]) -> list[Sequence]:
         """Each owns its bytes, so one that waits in an open bin does not keep the whole batch in memory."""
@@ -104,7 +109,9 @@ class Columns:
         kept, tied = self.kept or repeat(None), repeat(False) if self.tied is None else self.tied.tolist()
         ids, first_tokens = self._cut(self.ids, ID_BYTES), self.first_tokens.tolist()
         # By position, which is much faster. So a further column of `Tokens` must be keyword-only.
-        sequences = list(map(Sequence, ids, repeat(None), files, lines, first_tokens, kept, tied))
+        sequences = list(
+            map(Sequence, ids, repeat(None), files, lines, first_tokens, kept, tied, self.margins or repeat(None))
+        )
         for column, (flat, present) in self.values.items():
             for sequence, own, has in zip(sequences, self._cut(flat, len(column.usual)), present.tolist(), strict=True):
                 setattr(sequence, column.name, own if has else None)

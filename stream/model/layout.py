@@ -22,6 +22,10 @@ class RowLayout(msgspec.Struct, frozen=True):
     whole_records: bool = False
     # Each source has the fields of `--keep`.
     keeps: bool = False
+    # Sequences come two by two, a chosen one and then its rejected one, and each pair has a margin.
+    pairs: bool = False
+    # Every row has a weight for each token.
+    weighted: bool = False
 
     @property
     def pads(self) -> bool:

@@ -1,5 +1,6 @@
-"""What a record is at each point of its way: parsed (str, Completion, Chat, Tokens), then a Sequence."""
+"""What a record is at each point of its way: parsed (str, Completion, Chat, Tokens, Pair), then a Sequence."""
 
+import struct
 from collections.abc import Iterable
 from itertools import accumulate, pairwise, takewhile
 from operator import attrgetter
@@ -39,7 +40,8 @@ class Completion(Struct):
 class Chat(Struct):
     """A conversation in the `messages` form that chat templates take.
 
-    `"weight": 0` keeps a turn or a text part out of the loss, and `"reasoning_weight": 0` a turn's reasoning.
+    `"weight": 0` keeps a turn or a text part out of the loss, and `"reasoning_weight": 0` a turn's reasoning. Under
+    `loss_weights="data"` they may be other numbers. That of a part or of the reasoning stands in for the turn's.
     """
 
     messages: list[Message]
@@ -68,11 +70,19 @@ class TokenColumn(NamedTuple):
 
 
 MASK = TokenColumn("mask", "loss_mask", "bool", usual=b"\1", padding=b"\0")
+_ONE = struct.pack("f", 1)
+# Padding is masked, so its weight does not count.
+WEIGHTS = TokenColumn("weights", "loss_weights", "float32", usual=_ONE, padding=_ONE)
 # All that lies between the encoder and the formats carries, cuts and pads each of these alike.
-TOKEN_COLUMNS = (MASK,)
+TOKEN_COLUMNS = (MASK, WEIGHTS)
 
 
-class Tokens(Struct, gc=False):
+class _Weighted(Struct, kw_only=True, gc=False):
+    # Each token's weight in the loss, as float32. None gives all the same.
+    weights: bytes | None = None
+
+
+class Tokens(_Weighted, gc=False):
     """Token ids as int32 bytes, and one byte a token that is 1 where it is trained. No mask trains every token."""
 
     ids: bytes
@@ -96,6 +106,16 @@ class Sequence(Tokens, gc=False):
     kept: str | None = None
     # It shares a bin with the sequence before it, which is of the same record.
     tied: bool = False
+    # Both sequences of a preference pair have its margin, and no other has one.
+    margin: float | None = None
+
+
+class Pair(Struct):
+    """Two answers to one prompt. Each side is a `Chat`, a `Completion` or `Tokens`, and holds the whole prompt."""
+
+    chosen: Any
+    rejected: Any
+    margin: float = 0.0
 
 
 # Sequences that share a bin, side by side. Most are alone in theirs.

@@ -116,10 +116,11 @@ class Budget:
         figures = f"it has {_amount(supply)} in {epochs:g} epoch{'s' * (epochs != 1)}, and needs {math.ceil(quota):,}"
         if not supply.likely:
             return DataError(f"{cause}: {figures}; give it more records" + ", or use fewer shards" * (shards > 1))
-        least = supply.likely**2 / supply.most
+        # Another shard may have less.
+        least = supply.likely**2 / supply.most / (_MARGIN if shards > 1 else 1)
         needed, possible = math.ceil(100 * epochs * quota / least) / 100, int(least / (weight or 1)) * shards
         advice = f"raise its epochs to {needed:.2f}, lower its weight, or lower --max-tokens to {possible:,}"
-        return DataError(f"{cause}: {figures}; {advice}")
+        return DataError(f"{cause}: {figures}; pass --allow-short to end there, or start anew and {advice}")
 
     def _short_of_all(self, supply: _Supply) -> DataError | None:
         if self.tokens is None or self._settings.allow_short or supply.most >= self.tokens:

@@ -10,6 +10,7 @@ from stream.model.batches import Batch, Reject
 from stream.model.columns import Columns, Places
 from stream.model.layout import RowLayout
 from stream.model.records import Sequence
+from stream.packing.weighting import weighted
 from stream.settings import Settings
 
 # A stretch of a sequence: its first token, and the one after its last.
@@ -54,7 +55,7 @@ class Fitter:
                 notes.append((line, "trained_tokens_lost", columns.trained(place, end)))
                 notes += [(line, "records_truncated", 1), (line, "tokens_dropped", length - end)] if kept else []
         columns, lines = _replaced(columns, batch.lines, pieces) if pieces else (columns, batch.lines)
-        yield batch.holding(columns, lines=lines, rejects=rejects, notes=notes)
+        yield weighted(batch.holding(columns, lines=lines, rejects=rejects, notes=notes), self._settings)
 
     def _fits(self, length: int, first_trained: int | None) -> bool:
         return self._shortest <= length <= self._longest and first_trained != length

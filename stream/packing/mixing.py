@@ -79,7 +79,7 @@ class _Waiting:
     def is_text(self) -> bool:
         """The next record is no conversation and is trained throughout, so that it can end at any token."""
         sequences = self.batch.records[self.bounds[self.taken] : self.bounds[self.taken + 1]]
-        is_bare = all(each.mask is None and not each.tied for each in sequences)
+        is_bare = all(each.mask is None and each.weights is None and not each.tied for each in sequences)
         return is_bare and self.batch.shape in ("text", "input_ids")
 
     def cut(self, tokens: int, *, exactly: bool = False) -> bool:

@@ -89,8 +89,11 @@ class Packer:
             "ready_sources": [side for side, _ in ready if side is not None],
         }
 
-    def settle_layout(self, first: Batch[Sequence], masked: bool | None) -> None:
-        """The first batch with a sequence shows what only the tokenizer and the data can. `masked` is the plan's."""
+    def settle_layout(self, first: Batch[Sequence], masked: bool | None, extended: RowLayout) -> None:
+        """The first batch with a sequence shows what only the tokenizer and the data can. `masked` is the plan's.
+
+        `extended` is the layout with any pairs or weights that the batch has.
+        """
         vocabulary, pad_id = first.vocabulary, self._settings.pad_id
         if pad_id is None:
             pad_id = (vocabulary and vocabulary.eos_id) or 0
@@ -100,7 +103,8 @@ class Packer:
         if masked is None:  # Fine-tuning data may begin with a record that is all text.
             has_answers = first.shape in FINE_TUNING and self._settings.train_on != "all"
             masked = has_answers or first.records[0].mask is not None
-        masked = masked or self._layout.pads or self._settings.labels
+        self._layout = extended
+        masked = masked or self._layout.pads or self._settings.labels or self._layout.pairs or self._layout.weighted
         size = vocabulary.size if vocabulary else None
         self._layout = msgspec.structs.replace(self._layout, pad_id=pad_id, masked=masked, vocab_size=size)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from stream.errors import SettingsError
 from stream.model.batches import Batch
-from stream.model.records import REASONING_FIELDS, Chat, Completion
+from stream.model.records import REASONING_FIELDS, Chat, Completion, Pair
 from stream.parsing.token_finder import TokenFinder
 from stream.settings import Settings
 
@@ -74,6 +74,8 @@ class Normalizer:
     def _record(self, record: Any) -> Any:
         if isinstance(record, str):
             return self.text(record)
+        if isinstance(record, Pair):
+            return Pair(self._record(record.chosen), self._record(record.rejected), record.margin)
         if isinstance(record, Completion):
             prompt, completion, *rest = map(self.text, (record.prompt, record.completion, *record.rest))
             return Completion(prompt, completion, tuple(rest))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from stream.model.batches import Batch
 from stream.parsing import spellings
 from stream.parsing.fields import Record, keys_found
 from stream.parsing.shapes import FINE_TUNING, SHAPES, has_shape, shape_of, unknown_shape
+from stream.parsing.shapes.both_sides import read_pair
 from stream.parsing.shapes.input_ids import has_mask
 from stream.parsing.shapes.reader import ModelFacts, Parsed
 from stream.parsing.shapes.suggestions import advice_for_a_table
@@ -21,6 +22,10 @@ from stream.reading.packed import PackedSequence
 from stream.settings import Settings, Shape
 
 _FAST_PATH_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError, TypeError)
+_NO_RECORD = BadRecord(
+    "packed-row",
+    "a packed sequence may be a piece of its record; pass --loss-weights record only when you first pack",
+)
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -34,6 +39,7 @@ class Parser:
         self._settings = settings
         model = cache(model)
         self._readers = {shape: row.reader(row.keys, settings, model) for shape, row in SHAPES.items()}
+        self._ignored = frozenset(settings.ignore_fields or ())
         self._is_shape_given = settings.given_shape is not None
         only_text = msgspec.defstruct("Text", [("text", str)], rename=lambda _: settings.text_field or "text", gc=False)
         self._decode_text: Any = msgspec.json.Decoder(only_text).decode
@@ -58,7 +64,7 @@ class Parser:
         if isinstance(raw, BadRecord):
             return raw
         if shape == "input_ids" and isinstance(raw, PackedSequence):
-            return raw.tokens()
+            return _NO_RECORD if self._settings.loss_weights == "record" else raw.parsed()
         try:
             record, is_clean = decode_record(raw)
             parsed = self._read(record, shape, met)
@@ -80,6 +86,8 @@ class Parser:
                 raise BadRecord("missing-field", detail)
             shape = own
         try:
+            if self._settings.train_on == "pairs" and shape != "input_ids":
+                return read_pair(record, partial(self._readers[shape].read, met=met), self._ignored)
             return self._readers[shape].read(record, met)
         except BadRecord as bad:
             if bad.reason == "wrong-type" and (advice := advice_for_a_table(record)):

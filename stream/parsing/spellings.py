@@ -75,6 +75,8 @@ SWITCHES = (
     *("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"),
     *("train", "training", "trainable"),
 )
+# Under --loss-weights data, these may be any number from 0.
+WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "sample_weight")
 # This one does so when it is true.
 INVERTED_SWITCH = "masked"
 # Lists of {"begin_offset", "end_offset", "train"} over a turn's content or reasoning. The end is included.
@@ -102,6 +104,7 @@ REASONING_WORDS = ("reasoning", "thinking", "thought", "thoughts", "cot")
 RATING_KEYS = ("label", "kto_tag")
 CHOSEN_KEYS = ("chosen", "chosen_messages", "chosen_response", "preferred_output")
 REJECTED_KEYS = ("rejected", "rejected_messages", "rejected_response", "non_preferred_output")
+MARGIN_KEY = "margin"
 # These count in a turn too.
 MEDIA_KEYS = tuple(
     medium + ending

@@ -8,13 +8,18 @@ from stream.errors import BadRecord, excerpt, unless_ignored
 from stream.parsing import spellings
 from stream.parsing.fields import Record
 
+LARGEST_WEIGHT = 1e12
 _WORDS = {"true": 1.0, "false": 0.0}
 _SWITCH_KEYS = frozenset((*spellings.SWITCHES, spellings.INVERTED_SWITCH))
 
 
 class Switch(NamedTuple):
     key: str
-    is_on: bool
+    weight: float
+
+    @property
+    def is_on(self) -> bool:
+        return self.weight > 0
 
 
 class _Range(msgspec.Struct):
@@ -33,27 +38,35 @@ def weight_of(value: object) -> float | None:
         return None
 
 
-def is_on(key: str, value: object) -> bool:
+def read_switch(key: str, value: object, *, weighs: bool = False) -> Switch:
+    """Only a run that `weighs` tokens takes other numbers than 0 and 1."""
     weight = weight_of(value)
     if weight is None:
         detail = f"{key!r} must be true, false, 0 or 1, not {excerpt(value)}; {unless_ignored(key)}"
         raise BadRecord("wrong-type", detail)
-    if weight not in (0, 1):
-        detail = f"{key!r} is {excerpt(value)}, and a mask holds only 0 and 1; round it with --prepare"
-        raise BadRecord("bad-weight", f"{detail}, or to train it in full, pass --ignore-fields {key}")
-    return (weight == 1) != (key == spellings.INVERTED_SWITCH)
+    is_weight = key in spellings.WEIGHT_KEYS and 0 <= weight <= LARGEST_WEIGHT
+    if weight not in (0, 1) and not (weighs and is_weight):
+        cause = f"{key!r} is {excerpt(value)}, and " + (
+            "can be only a number from 0" if weighs and key in spellings.WEIGHT_KEYS else "a mask holds only 0 and 1"
+        )
+        advice = "start anew with --loss-weights data" if is_weight else "round it with --prepare"
+        raise BadRecord("bad-weight", f"{cause}; {advice}, or to train it in full, pass --ignore-fields {key}")
+    return Switch(key, 1 - weight if key == spellings.INVERTED_SWITCH else weight)
 
 
-def take_switches(holder: dict[str, Any]) -> list[Switch]:
+def take_switches(holder: dict[str, Any], *, weighs: bool = False) -> list[Switch]:
     """Remove the switches of a turn or a part, and give them."""
     keys = [key for key in holder if key in _SWITCH_KEYS or _is_rating(key, holder[key])]
-    return [Switch(key, is_on(key, holder.pop(key))) for key in keys]
+    return [read_switch(key, holder.pop(key), weighs=weighs) for key in keys]
 
 
 def check_obeyed(switches: list[Switch], role: str, *, is_answer: bool, trains_all: bool) -> None:
     """Answers are trained as their switches say, and other turns never; or else every token is."""
     for key, state in switches:
         advice = f"pass --ignore-fields {key if is_answer else spellings.PROMPT_PREFIX + key}"
+        if trains_all and state not in (0, 1):
+            detail = f"{key!r} weighs the {role} turn, and under --train-on all only whole records have weights"
+            raise BadRecord("bad-weight", f"{detail}; leave that option out, or {advice}")
         if trains_all and not state:
             detail = f"{key!r} keeps text of the {role} turn out of the loss, and --train-on all trains every token"
             raise BadRecord("bad-switch", f"{detail}; leave that option out, or {advice}")
@@ -62,7 +75,7 @@ def check_obeyed(switches: list[Switch], role: str, *, is_answer: bool, trains_a
             raise BadRecord("bad-switch", f"{detail}, and to train only answers, {advice}")
 
 
-def judge_record(beside: Record, *, has_turns: bool) -> dict[str, list[Any]]:
+def judge_record(beside: Record, *, has_turns: bool, weighs: bool) -> dict[str, list[Any]]:
     """Raise if the record is not to be learned from. Gives the fields that hold a switch for each turn."""
     ratings = [key for key in spellings.RATING_KEYS if key in beside]
     for key in ratings + ["chosen"] * isinstance(beside.get("chosen"), bool):
@@ -75,7 +88,7 @@ def judge_record(beside: Record, *, has_turns: bool) -> dict[str, list[Any]]:
     for key in (key for key in spellings.RECORD_SWITCHES if key in beside):
         if isinstance(value := beside[key], list) and has_turns:
             lists[key] = value
-        elif not is_on(key, value):
+        elif not read_switch(key, value, weighs=weighs).is_on:
             raise BadRecord("switched-off", f"{key!r} is {excerpt(value)}; {unless_ignored(key)}", fault=False)
     if has_turns and (masked := beside.get(key := spellings.MASKED_ROLE_KEY)):
         roles = {spellings.ROLES.get(name.strip().lower()) for name in str(masked).split(",")}

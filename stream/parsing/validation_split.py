@@ -11,7 +11,7 @@ import msgspec
 
 from stream.errors import BadRecord
 from stream.model.batches import Batch
-from stream.model.records import ID_BYTES, Chat, Completion, Message, Tokens, content_text
+from stream.model.records import ID_BYTES, Chat, Completion, Message, Pair, Tokens, content_text
 from stream.parsing.chat.tool_results import as_stored
 from stream.parsing.kept_fields import fields_of, first_value
 from stream.reading.packed import PackedSequence
@@ -64,6 +64,8 @@ def _subject(record: Any) -> bytes:
     """A text itself, and of fine-tuning data the opening prompt, so that all answers to it fall on one side."""
     if isinstance(record, str):
         return _encoded(record.strip())
+    if isinstance(record, Pair):
+        return _subject(record.chosen)
     if isinstance(record, Tokens):
         prompt = record.ids[: max(record.mask.find(1), 0) * ID_BYTES] if record.mask else b""
         # Some masks leave out only the first token, which is often the same in all records.
@@ -82,6 +84,8 @@ def _opening(turns: list[Message]) -> str:
 
 
 def _whole(record: Any) -> bytes:
+    if isinstance(record, Pair):
+        return _whole(record.chosen) + _whole(record.rejected)
     if isinstance(record, Completion):
         record = record.text
     if isinstance(record, Chat):

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from stream.model.batches import Batch
-from stream.model.records import ID_BYTES, Tokens
+from stream.model.records import ID_BYTES, Pair, Tokens
 from stream.model.sources import Source
 
 # The keys of which a row has one to say where its sequences begin.
@@ -16,30 +16,63 @@ BOUNDARY_KEYS = ("seq_lengths", "seq_start_id")
 
 
 class PackedSequence(bytes):
-    """Its ids and then any mask, as in `Tokens`. As bytes, it is weighed and checksummed like a line of JSON."""
+    """Its ids, mask and weights, as in `Tokens`. As bytes, it is measured and checksummed like a line of JSON."""
 
     length: int
+    weights: bytes | None = None
     # Where it came from before it was packed, if its row says.
     source: Source | None
     # The new rows need a mask, since other sequences of its input may have one.
     masked: bool
 
     @classmethod
-    def of(cls, ids: bytes, mask: bytes | None, source: Source | None, masked: bool) -> "PackedSequence":
-        sequence = cls(ids if mask is None else ids + mask)
+    def of(
+        cls, ids: bytes, mask: bytes | None, source: Source | None, masked: bool, weights: bytes | None = None
+    ) -> "PackedSequence":
+        sequence = cls(ids + (mask or b"") + (weights or b""))
+        if weights:
+            sequence.weights = weights
         sequence.length, sequence.source, sequence.masked = len(ids) // ID_BYTES, source, masked
         return sequence
 
     def tokens(self) -> Tokens:
         """Stored labels hide every first token. A sequence that has no other hidden is a text, and may be split."""
-        mask = self[self.length * ID_BYTES :]
-        return Tokens(self[: self.length * ID_BYTES], mask if 0 in mask[1:] else None)
+        mask = self[self.length * ID_BYTES : len(self) - len(self.weights or b"")]
+        return Tokens(self[: self.length * ID_BYTES], mask if 0 in mask[1:] else None, weights=self.weights)
+
+    def parsed(self) -> Tokens | Pair:
+        return self.tokens()
 
     def fields(self) -> dict[str, Any]:
         """As a record of ids, for `--prepare`."""
         tokens = self.tokens()
-        mask = {} if tokens.mask is None else {"loss_mask": list(tokens.mask)}
+        mask: dict[str, Any] = {} if tokens.mask is None else {"loss_mask": list(tokens.mask)}
+        mask |= {"loss_weights": array("f", tokens.weights).tolist()} if tokens.weights else {}
         return (self.source.kept if self.source else {}) | {"input_ids": array("i", tokens.ids).tolist()} | mask
+
+
+class PackedPair(PackedSequence):
+    """The two sequences of a preference pair are one record."""
+
+    _pair: Pair
+
+    @classmethod
+    def joining(cls, chosen: PackedSequence, rejected: PackedSequence, margin: float) -> "PackedPair":
+        both = cls(chosen + rejected + array("f", [margin]).tobytes())
+        vars(both).update(vars(chosen), masked=True, _pair=Pair(chosen.tokens(), rejected.tokens(), margin))
+        return both
+
+    def tokens(self) -> Tokens:
+        return self._pair.chosen  # type: ignore[no-any-return]
+
+    def parsed(self) -> Pair:
+        return self._pair
+
+    def fields(self) -> dict[str, Any]:
+        """As a packed row, which no function can pass off as one side alone."""
+        sides = self._pair.chosen, self._pair.rejected
+        ids = array("i", b"".join(each.ids for each in sides)).tolist()
+        return {"input_ids": ids, "seq_lengths": list(map(len, sides)), "margins": [self._pair.margin]}
 
 
 class SpelledSequence(PackedSequence):
@@ -56,9 +89,17 @@ class SpelledSequence(PackedSequence):
     def tokens(self) -> Tokens:
         return self._plain.tokens()
 
+    def parsed(self) -> Tokens | Pair:
+        return self._plain.parsed()
+
+    def fields(self) -> dict[str, Any]:
+        return self._plain.fields()
+
 
 def as_json(batches: Generator[Batch[Any], None, None]) -> Iterator[Batch[Any]]:
     with closing(batches):
         for batch in batches:
-            raws = [SpelledSequence.like(raw) if type(raw) is PackedSequence else raw for raw in batch.records]
+            raws = [
+                SpelledSequence.like(raw) if type(raw) in (PackedSequence, PackedPair) else raw for raw in batch.records
+            ]
             yield batch.holding(raws)

@@ -35,7 +35,7 @@ class _Measuring(Settings):
 
 @dataclass
 class Lengths:
-    """A record's length is that of its longest sequence, and its tokens are those of all."""
+    """A record's length is that of its longest sequence, or of both sides of a pair. Its tokens are those of all."""
 
     # How many records have each length, and how many have none for each reason.
     counts: Counter[int] = field(default_factory=Counter)
@@ -54,7 +54,9 @@ class Lengths:
         self.tokens += sum(lengths)
         for line, group in groupby(range(len(lengths)), batch.lines.__getitem__):
             places = list(group)
-            length, trained = max(map(lengths.__getitem__, places)), sum(map(columns.trained, places))
+            is_pair = columns.tied is not None
+            length = (sum if is_pair else max)(map(lengths.__getitem__, places))
+            trained = sum(map(columns.trained, places))
             self.counts[length] += 1
             self.trained += trained
             for size, longest in room.measured.items():
@@ -63,7 +65,7 @@ class Lengths:
                 self.longer[size] += 1
                 # Only a conversation has counted for itself. Of the others with a mask, only given ids can be split.
                 is_whole = bool(columns.has_mask[places[0]]) and batch.shape != "input_ids"
-                lost = trained * is_whole, columns.trained(places[0], longest), trained
+                lost = (trained,) * 3 if is_pair else (trained * is_whole, columns.trained(places[0], longest), trained)
                 for choice, usual in zip(CHOICES, lost, strict=True):
                     self.lost[size, choice] += counted.get((line, Room.counter(size, choice)), usual)
 

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from stream.formats import layout_for
+from stream.errors import DataError
+from stream.formats import layout_for, with_extras
 from stream.model.batches import Batch
 from stream.model.positions import InputPosition
 from stream.model.records import ID_BYTES, Sequence
@@ -121,13 +122,26 @@ class State:
 
     def _count(self, batch: Batch[Sequence], tokens: int) -> None:
         self._account.refuse_rendered(batch)
-        if batch.lines and not self.stats.records_packed:
-            self._packer.settle_layout(batch, self._masked)
+        if batch.lines:
+            self._fit_layout(batch)
         self._account.count_batch(batch, tokens)
         if self._run.resumable and batch.progress is not None:
             self._positions.moved[batch.progress.index] = batch.progress.after
             if batch.progress.after.line:  # Records that are dropped, or another shard's, await a commit too.
                 self._packer.start_clock()
+
+    def _fit_layout(self, batch: Batch[Sequence]) -> None:
+        """The sequences of a batch are all pairs or none, and all have weights or none."""
+        first, layout = batch.records[0], self._packer.layout
+        is_pair, is_weighted = first.margin is not None, first.weights is not None
+        if not self.stats.records_packed:
+            extended = with_extras(layout, self._run.settings, pairs=is_pair, weighted=is_weighted)
+            self._packer.settle_layout(batch, self._masked, extended)
+        elif is_pair != layout.pairs or is_weighted != layout.weighted:
+            cause = "pairs and other records cannot share an output; pack them apart"
+            if is_pair == layout.pairs:
+                cause = "only some records have weights; start anew with --loss-weights data, which gives the others 1"
+            raise DataError(cause, batch.file, batch.lines[0], batch.unit)
 
     def finish(self) -> Iterator["Bins"]:
         """The bins that are still open."""

@@ -13,6 +13,7 @@ from stream.parsing.kept_fields import with_sources
 from stream.parsing.normalizer import Normalizer
 from stream.parsing.parser import Parser, opening_of
 from stream.parsing.prepare import first_opening, prepared, with_fresh_function
+from stream.parsing.record_weights import with_record_weights
 from stream.parsing.shapes.reader import ModelFacts
 from stream.parsing.validation_split import held_out_by_field, with_held_out
 from stream.running.repeats import checked_by_repeats
@@ -126,7 +127,8 @@ def _each(step: Step, batches: Iterable[Batch[Any]]) -> Iterator[Batch[Any]]:
 
 
 def _prepared(settings: Settings, raw: Batch[Any]) -> list[Batch[Any]]:
-    return [held_out_by_field(with_sources(prepared(raw, settings), raw, settings), raw, settings)]
+    batch = with_record_weights(prepared(raw, settings), settings)
+    return [held_out_by_field(with_sources(batch, raw, settings), raw, settings)]
 
 
 def _model_facts(load: Callable[[], "Tokenizer | None"], settings: Settings) -> ModelFacts:

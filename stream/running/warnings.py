@@ -31,6 +31,7 @@ _NEEDS = {
     "template_date": {"chat"},
 }
 _TRAIN_ON_NEEDS = {"assistant": set(), "last": {"chat"}, "all": {"completion", "chat"}, "chosen": {"preference"}}
+_TRAIN_ON_NEEDS["pairs"] = set()  # Any other record is a bad one.
 
 
 class Warnings:
@@ -117,4 +118,4 @@ class _UnusedOptions:
         for name in ("engine", "eos"):
             yield name, settings.tokenizer is None and "without --tokenizer"
         for name, needs in (_NEEDS | {"train_on": _TRAIN_ON_NEEDS[settings.train_on]}).items():
-            yield name, self._met and not needs & self._met and "on these records"
+            yield name, self._met and needs and not needs & self._met and "on these records"

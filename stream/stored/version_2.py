@@ -62,12 +62,17 @@ class Part(version_1.Part, kw_only=True):
 
 class Layout(version_1.Layout):
     keeps: bool = False
+    # Written from version 3 on.
+    pairs: bool = False
+    weighted: bool = False
 
 
 class Sequence(version_1.Sequence, gc=False):
     kept: str | None = None
     # Written from version 3 on.
     tied: bool = False
+    margin: float | None = None
+    weights: bytes | None = None
 
 
 class OpenBins(version_1.OpenBins):

@@ -66,8 +66,8 @@ class TrainerMixin(TokenLoss):
                 )
         given = inspect.signature(super().__init__).bind_partial(*args, **kwargs)
         data = given.arguments.get("train_dataset")
-        if (mix := mix_in(data)) is not None and given.arguments.get("eval_dataset") is None and mix.validation:
-            splits = {name: each if mix is data else as_dataset(each) for name, each in mix.validation.items()}
+        if (mix := mix_in(data)) is not None and given.arguments.get("eval_dataset") is None and (held := mix.validation):
+            splits = {name: each if mix is data else as_dataset(each) for name, each in held.items()}
             given.arguments["eval_dataset"] = splits
             args, kwargs = given.args, given.kwargs
         super().__init__(*args, **kwargs)

@@ -111,6 +111,13 @@ def test_a_sample_has_so_many_records(sample, tokens, is_sample):
     assert (report["tokens"], report["is_sample"], "A sample of" in text) == (tokens, is_sample, is_sample)
 
 
+def test_samples_of_several_sources_are_not_pooled():
+    mix = [{"name": name, "inputs": written(of_lengths(5, 5, 5))} for name in "ab"]
+    Path("mix.yaml").write_text(json.dumps({"mix": mix}))
+    report, text = measured("--recipe=mix.yaml", "--sample=2")
+    assert (report.keys(), "all sources" in text) == ({"is_sample", "by_source"}, False)
+
+
 def test_a_recipe_is_measured_by_source_and_nothing_else_is_written():
     written([{"text": "x" * 512, "body": "ab"}])
     mix = [{"name": "a", "inputs": "in.jsonl", "epochs": 3}, {"name": "b", "inputs": "in.jsonl", "text_field": "body"}]

@@ -239,11 +239,12 @@ def test_a_mix_that_differs_before_the_place_is_refused(mix, folders, tmp_path):
             resumed(data, saved, 1)
 
 
-def test_each_source_has_its_validation_split(tmp_path, folders):
+def test_each_source_has_its_validation_split(tmp_path, folders, caplog):
     held = packed(tmp_path / "held", 1, 100, 16, validation=0.2)
     mix = BinMix({"web": folders["web"], "held": held}, [Phase({"held": 1}, bins=60)])
     [(name, data)] = mix.validation.items()
     assert name == "held" and 5 < len(data) < 40 and not set(map(known, data)) & set(map(known, mix))
+    assert "split by different rules" in caplog.text
 
 
 @pytest.mark.parametrize(("shards", "format"), [(1, "jsonl"), (2, "parquet")])

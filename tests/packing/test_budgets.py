@@ -67,9 +67,11 @@ def test_a_source_that_cannot_supply_its_share_is_named():
         list(stream.pack(recipe, pack_size=64, max_tokens=1000))
     assert str(caught.value) == (
         "source 's1' is 100 tokens short of its share of max_tokens: it has 150 in 3 epochs, and needs 250; "
-        "raise its epochs to 5.00, lower its weight, or lower max_tokens to 600"
+        "pass allow_short to end there, or start anew and raise its epochs to 5.00, lower its weight, or lower "
+        "max_tokens to 600"
     )
     assert sum(map(len, sequences(stream.pack(recipe, pack_size=64, max_tokens=600)))) == 600
+    assert sum(map(len, sequences(stream.pack(recipe, pack_size=64, max_tokens=1000, allow_short=True)))) == 600
 
 
 @pytest.mark.parametrize(("take", "epochs", "latest"), [(None, 1, 0.07), ("start", 4, 0.26)])

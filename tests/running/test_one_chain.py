@@ -96,6 +96,7 @@ AFFECT_ROWS = {
     "format": ("nemo", TEXTS, {}),
     "shard": ("1/3", TEXTS, {}),
     "max_tokens": (100, TEXTS, {}),
+    "loss_weights": ("record", TEXTS, {}),
     "take": ("start", TEXTS, {"max_tokens": 100}),
     "prepare": (lambda record: {"text": record["text"][::-1]}, TEXTS, {}),
 }

@@ -126,6 +126,9 @@ def test_what_would_repeat_a_mix_or_blend_its_phases_is_refused(mix, tmp_path):
     ):
         with pytest.raises(stream.SettingsError, match="blend its phases"):
             shuffle()
+    longer = BinMix({name: tmp_path / name for name in PARTS}, [*mix.phases, Phase(MAIN, bins=2)])
+    with pytest.raises(stream.SettingsError, match="another mix than its sampler"):
+        list(torch.utils.data.DataLoader(longer, sampler=stream.BinSampler(mix), collate_fn=collate))
     assert list(torch.utils.data.DistributedSampler(mix, 2, 0, shuffle=False)) == list(range(0, 16, 2))
 
 

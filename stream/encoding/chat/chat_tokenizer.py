@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
+
 from stream.encoding.chat.renderer import Rendering
 from stream.encoding.outcomes import result_of
 from stream.errors import BadRecord
-from stream.model.records import ID_BYTES, Chat, Tokens
+from stream.model.records import ID_BYTES, WEIGHTS, Chat, Tokens
 from stream.settings import Settings
 from stream.tokenizer.control_tokens import ControlTokens
 from stream.tokenizer.masks import TokenMasker
@@ -61,7 +63,7 @@ class ChatTokenizer:
                     results[places[index]] = ids if isinstance(ids, BadRecord) else mask
                 elif mask is not None and not self._follows_prompts(rendering.prompt_ends, ids, mask):
                     sequences += self._behind_prompts(rendering, guarded.get(index))
-                elif rendering.holes and rendering.bounds:
+                elif (rendering.holes or rendering.weights) and rendering.bounds:
                     sequences.append(self._masked(rendering, len(rendering.text), rendering.bounds, ids))
                 else:
                     sequences.append(Tokens(ids, mask))
@@ -141,9 +143,16 @@ class ChatTokenizer:
     def _masked(self, rendering: Rendering, size: int, bounds: list[int], ids: bytes) -> Tokens:
         """`ids` are those of the first `size` characters."""
         holes = [min(edge, size) for edge in rendering.holes or ()]
-        return Tokens(ids, self._masker.mask(rendering.text[:size], bounds, ids, True, holes))
+        text, weights = rendering.text[:size], np.ones(len(ids) // ID_BYTES, WEIGHTS.dtype)
+        for weight, edges in rendering.weights:
+            within = self._masker.mask(text, [min(edge, size) for edge in edges], ids, True)
+            weights[np.frombuffer(within, bool)] = weight
+        mask = self._masker.mask(text, bounds, ids, True, holes)
+        return Tokens(ids, mask, weights=weights.tobytes() if rendering.weights else None)
 
     def _opened(self, tokens: Tokens) -> Tokens:
         """Only `bos` calls for this. Under `no_bos`, a BOS that the template spells out is a role marker, and stays."""
         opened = with_bos_as_asked(tokens.ids, self._tokenizer, self._settings)
-        return Tokens(opened, tokens.mask and bytes((len(opened) - len(tokens.ids)) // ID_BYTES) + tokens.mask)
+        added = (len(opened) - len(tokens.ids)) // ID_BYTES
+        weights = tokens.weights and WEIGHTS.usual * added + tokens.weights
+        return Tokens(opened, tokens.mask and bytes(added) + tokens.mask, weights=weights)

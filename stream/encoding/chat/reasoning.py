@@ -64,4 +64,4 @@ def with_reasoning_apart(message: Message, *, needs_opener: bool) -> Message:
         return message | dict.fromkeys(REASONING_FIELDS, "")
     changes: Message = dict.fromkeys(REASONING_FIELDS, (inner if opener else thought).strip())
     changes["content"] = [first | {"text": rest.lstrip()}, *message["content"][1:]] if first else rest.lstrip()
-    return message | changes | ({"reasoning_weight": 0} if first and first.get("weight") == 0 else {})
+    return message | changes | ({"reasoning_weight": first["weight"]} if first and "weight" in first else {})

@@ -1,6 +1,7 @@
 """Renders a conversation with one template, as the fewest texts that hold each of its answers as it is served."""
 
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -27,13 +28,16 @@ class Rendering(Struct, gc=False):
     """`bounds` are the starts and ends of the answers to train, or None where every token is trained.
 
     `prompt_ends` has the last words of each one's prompt, if it stands as it is served. `holes` are the starts and ends
-    of stretches that are not trained after all.
+    of stretches that are not trained after all. `turns` are the numbers of the answers. `weights` has such starts and
+    ends for each weight other than 1, and a later entry wins.
     """
 
     text: str
     bounds: list[int] | None
     prompt_ends: list[str]
+    turns: Sequence[int] = ()
     holes: list[int] | None = None
+    weights: Sequence[tuple[float, list[int]]] = ()
 
 
 class Renderer:
@@ -67,8 +71,17 @@ class Renderer:
         def texts_of(marked: Chat) -> list[str]:
             return [each.text for each in self._renderings(marked, plan)]
 
-        holes = weights.untrained_stretches(chat, [each.text for each in renderings], texts_of)
-        return [replace(each, holes=own) for each, own in zip(renderings, holes, strict=True)]
+        texts = [each.text for each in renderings]
+        found = {each: weights.stretches_of(each, chat, texts, texts_of) for each in sorted(weights.own_weights(chat))}
+        holes = found.pop(0, [[] for _ in texts])
+        for place, each in enumerate(renderings):
+            bounds = each.bounds or []
+            answers = [
+                (chat.messages[turn].get("weight", 1), bounds[2 * n : 2 * n + 2]) for n, turn in enumerate(each.turns)
+            ]
+            parts = [(weight, stretches[place]) for weight, stretches in found.items()]
+            each.holes, each.weights = holes[place], [*(own for own in answers if own[0] != 1), *parts]
+        return renderings
 
     def needs_one_rendering(self, chat: Chat) -> bool:
         is_one_run = len(self._planned(self._opened(chat))[1].runs) <= 1
@@ -144,7 +157,7 @@ class Renderer:
             raise mask_unclear("the chat template arranges its turns by their text, so start anew with --split-turns")
         if is_cued and (last := len(chat.messages) - 1) in run.answers:
             _require_printed(chat.messages[last], last, text)
-        return Rendering(text, bounds, [])
+        return Rendering(text, bounds, [], tuple(run.answers))
 
     def _by_marks(self, chat: Chat, run: Run) -> Rendering | None:
         """None if the rendering is not like the stand-in's."""
@@ -160,7 +173,7 @@ class Renderer:
         for turn, start, end in zip(run.answers, places, places, strict=True):
             if end - start < len(messages[turn].get("content", "")):
                 _require_printed(messages[turn], turn, text[start:end])
-        return Rendering(text, bounds, [each.prompt_end for each in run.answers.values()])
+        return Rendering(text, bounds, [each.prompt_end for each in run.answers.values()], tuple(run.answers))
 
     def _by_prompt(self, chat: Chat, turn: int, serving: Serving, is_cued: bool) -> Rendering:
         answer, earlier = chat.messages[turn], until(chat, turn)
@@ -178,7 +191,7 @@ class Renderer:
         text, start, end = serving.own_text(history, text[cut:], answer)
         if is_cued or end - start < len(answer.get("content", "")):
             _require_printed(answer, turn, text[start:end])
-        return Rendering(text, [start, end], [serving.prompt_end])
+        return Rendering(text, [start, end], [serving.prompt_end], (turn,))
 
 
 def _fewest(renderings: list[Rendering]) -> list[Rendering]:
@@ -192,6 +205,7 @@ def _fewest(renderings: list[Rendering]) -> list[Rendering]:
             if later.text.startswith(ending, len(own) - len(ending)) and later.text.startswith(own):
                 later.bounds = each.bounds + (later.bounds or [])
                 later.prompt_ends = each.prompt_ends + later.prompt_ends
+                later.turns = (*each.turns, *later.turns)
                 break
         else:
             kept.append(each)

@@ -11,7 +11,8 @@ def joined(turns: list[Turn]) -> list[Turn]:
         last = replies[-1] if replies else None
         if last and last.role == "assistant" and (turn.role == "call" or _goes_on(last, turn)):
             pieces = _end_to_end(last.pieces, turn.pieces)
-            replies[-1] = Turn("assistant", pieces, turn.extras | last.extras, last.switches + turn.switches)
+            switches = last.switches + turn.switches
+            replies[-1] = Turn("assistant", pieces, turn.extras | last.extras, switches, turn.weight or last.weight)
         else:
             turn.role = "assistant" if turn.role == "call" else turn.role
             replies.append(turn)
@@ -34,13 +35,13 @@ def _goes_on(first: Turn, second: Turn) -> bool:
     has_text = bool(first.text_of("text").strip())
     if not (has_text or first.has("call")):  # In OpenAI's Responses format, reasoning is an item of its own.
         return True
-    if _is_off(first) != _is_off(second) or second.text_of("reasoning").strip() or _inline_length(second):
+    if _heaviest(first) != _heaviest(second) or second.text_of("reasoning").strip() or _inline_length(second):
         return False
     return not (first.has("call") and second.text_of("text").strip())
 
 
-def _is_off(turn: Turn) -> bool:
-    return not any(piece.is_trained for piece in turn.pieces)
+def _heaviest(turn: Turn) -> float:
+    return max((piece.weight for piece in turn.pieces), default=0)
 
 
 def _end_to_end(first: list[Piece], second: list[Piece]) -> list[Piece]:
@@ -50,7 +51,7 @@ def _end_to_end(first: list[Piece], second: list[Piece]) -> list[Piece]:
         if ends and starts:
             end = first[ends[-1]]
             # One piece where that can be, since templates differ in what they print between the parts of a content.
-            more = second.pop(starts[0]).value if second[starts[0]].is_trained == end.is_trained else ""
+            more = second.pop(starts[0]).value if second[starts[0]].weight == end.weight else ""
             first[ends[-1]] = end._replace(value=end.value + _BLANK_LINE + more)
     return first + second or [Piece("text", "")]
 

@@ -1,4 +1,4 @@
-"""A turn as a row of pieces: texts, reasoning, calls and results, each trained or not."""
+"""A turn as a row of pieces: texts, reasoning, calls and results, each with its weight in the loss."""
 
 import re
 from dataclasses import dataclass, field
@@ -17,7 +17,11 @@ class Piece(NamedTuple):
 
     kind: str
     value: Any
-    is_trained: bool = True
+    weight: float = 1
+
+    @property
+    def is_trained(self) -> bool:
+        return self.weight > 0
 
 
 @dataclass(slots=True)
@@ -29,9 +33,12 @@ class Turn:
     extras: Message
     # Those of the turn and of its parts.
     switches: list[Switch] = field(default_factory=list)
+    # Its own, which is also a factor of each piece's.
+    weight: float = 1
 
-    def switch_off(self) -> None:
-        self.pieces = [piece._replace(is_trained=False) for piece in self.pieces]
+    def scale(self, weight: float) -> None:
+        self.weight *= weight
+        self.pieces = [piece._replace(weight=piece.weight * weight) for piece in self.pieces]
 
     def text_of(self, kind: str) -> str:
         return "".join(piece.value for piece in self.pieces if piece.kind == kind)

@@ -18,7 +18,7 @@ from stream.parsing.chat.turn_splitter import plain_messages, plain_turn, split_
 from stream.parsing.fields import first_key, unused, wrong_type
 from stream.parsing.ignored_fields import Ignored
 from stream.parsing.nested_json import unpacked
-from stream.parsing.switches import Switch, check_obeyed, is_on
+from stream.parsing.switches import check_obeyed, read_switch
 
 # What a pair in a list may have beside its question and answer, and hands on to the answer's turn.
 OF_THE_ANSWER = frozenset((*spellings.SWITCHES, *spellings.REASONING_KEYS, *spellings.CALL_KEYS))
@@ -27,7 +27,8 @@ _READ_IN_A_TURN = OF_THE_ANSWER | {*spellings.RATING_KEYS, *spellings.TOOL_KEYS,
 
 
 class TurnReader:
-    def __init__(self, ignored: Ignored, *, trains_all: bool = False) -> None:
+    def __init__(self, ignored: Ignored, *, trains_all: bool = False, weighs: bool = False) -> None:
+        self._weighs = weighs
         self._ignored = ignored
         self._trains_all = trains_all
         self._drops_reasoning = spellings.REASONING in ignored.keys
@@ -65,7 +66,7 @@ class TurnReader:
                 system, spoken = self._unpaired(stored)
                 if system and system != last_system:  # Each pair of a conversation may repeat it.
                     spoken, last_system = [{"role": "system", "content": system}, *spoken], system
-                turns += (split_turn(each, self._ignored) for each in spoken)
+                turns += (split_turn(each, self._ignored, weighs=self._weighs) for each in spoken)
             except BadRecord as error:
                 raise BadRecord(error.reason, f"turn {number}: {error.detail}") from None
         return turns
@@ -95,9 +96,8 @@ class TurnReader:
             raise BadRecord("bad-mask", detail)
         for turn, value in zip(meant, values, strict=True):
             if value is not None and (turn.role in ANSWER_ROLES or key not in self._ignored.in_prompts):
-                turn.switches.append(Switch(key, is_on(key, value)))
-                if not turn.switches[-1].is_on:
-                    turn.switch_off()
+                turn.switches.append(read_switch(key, value, weighs=self._weighs))
+                turn.scale(turn.switches[-1].weight)
 
     def _settle(self, turn: Turn) -> None:
         is_answer = turn.role in ANSWER_ROLES
@@ -106,7 +106,7 @@ class TurnReader:
         if turn.switches:
             check_obeyed(turn.switches, turn.role, is_answer=is_answer, trains_all=self._trains_all)
             if not is_answer:  # It is untrained in any case, and needs no weights.
-                turn.pieces = [piece._replace(is_trained=True) for piece in turn.pieces]
+                turn.pieces = [piece._replace(weight=1) for piece in turn.pieces]
 
 
 def pair_keys(item: object) -> tuple[str, str] | None:
@@ -119,7 +119,7 @@ def pair_keys(item: object) -> tuple[str, str] | None:
 
 def _messages(turn: Turn) -> list[Message]:
     """Anthropic's format holds tool results in a user's turn. Each becomes a turn of its own."""
-    if len(turn.pieces) == 1 and (only := turn.pieces[0]).kind == "text" and only.is_trained and not turn.extras:
+    if len(turn.pieces) == 1 and (only := turn.pieces[0]).kind == "text" and only.weight == 1 and not turn.extras:
         return [{"role": turn.role, "content": only.value}]
     messages: list[Message] = []
     for are_results, group in groupby(turn.pieces or [Piece("text", "")], lambda piece: piece.kind == "result"):
@@ -138,23 +138,31 @@ def _message(turn: Turn, pieces: list[Piece]) -> Message:
         message |= dict.fromkeys(REASONING_FIELDS, reasoning if reasoning.strip() else "")
     if calls:  # Never an empty list, since templates test for the key.
         message["tool_calls"] = [each.value for each in calls]
-    if not all(piece.is_trained for piece in pieces):
-        message |= _weights([piece for piece in pieces if piece.value], turn.switches)
+    if any(piece.weight != 1 for piece in pieces):
+        message |= _weights([piece for piece in pieces if piece.value], turn)
     return message | {key: value for key, value in turn.extras.items() if key not in message}
 
 
-def _weights(pieces: list[Piece], switches: list[Switch]) -> Message:
-    """The keys by which a message says which of its pieces are not trained."""
+def _weights(pieces: list[Piece], turn: Turn) -> Message:
+    """The keys by which a message says how its pieces count. The turn's own weight is also that of its stop token."""
     if not any(piece.is_trained for piece in pieces):
         return {"weight": 0}
-    off = {piece.kind for piece in pieces if not piece.is_trained}
-    if "call" in off or ("reasoning" in off and any(each.is_trained for each in pieces if each.kind == "reasoning")):
-        what = "a tool call" if "call" in off else "part of the reasoning"
-        key = next(switch.key for switch in switches if not switch.is_on)
-        advice = f"switch off the whole turn with --prepare, or to train all of it, pass --ignore-fields {key}"
-        raise BadRecord("bad-switch", f"{what} is switched off, and the rest of its turn is not; {advice}")
-    weights: Message = {"reasoning_weight": 0} if "reasoning" in off else {}
-    if "text" in off:
+    of_kind = {kind: {each.weight for each in pieces if each.kind == kind} for kind in ("text", "reasoning", "call")}
+    own = turn.weight
+    if of_kind["call"] - {own} or len(of_kind["reasoning"]) > 1:
+        what = "a tool call" if of_kind["call"] - {own} else "part of the reasoning"
+        key, weight = min((switch for switch in turn.switches if switch.weight != 1), key=lambda switch: switch.weight)
+        cause = "has another weight than the rest" if weight else "is switched off, and the rest"
+        advice = f"treat the whole turn alike with --prepare, or to train all of it, pass --ignore-fields {key}"
+        raise BadRecord("bad-switch", f"{what} {cause} of its turn{' is not' * (not weight)}; {advice}")
+    weights: Message = {} if own == 1 else {"weight": own}
+    for each in of_kind["reasoning"] - {own}:
+        weights["reasoning_weight"] = _plain(each)
+    if of_kind["text"] - {own}:
         texts = (piece for piece in pieces if piece.kind == "text")
-        weights["content"] = [{"type": "text", "text": each.value, "weight": int(each.is_trained)} for each in texts]
+        weights["content"] = [{"type": "text", "text": each.value, "weight": _plain(each.weight)} for each in texts]
     return weights
+
+
+def _plain(weight: float) -> float:
+    return int(weight) if weight in (0, 1) else weight

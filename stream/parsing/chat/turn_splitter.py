@@ -1,6 +1,7 @@
 """Takes one stored turn apart into its pieces."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -55,7 +56,7 @@ def plain_turn(stored: object, ignored: Ignored) -> Turn | None:
     return Turn(role, [Piece("text", content)], ties) if len(stored) == 2 + len(ties) else None
 
 
-def split_turn(stored: object, ignored: Ignored) -> Turn:
+def split_turn(stored: object, ignored: Ignored, *, weighs: bool) -> Turn:
     if not isinstance(stored, dict):
         raise wrong_type("a turn", "an object", stored)
     turn = present(plain_copy(stored), ignored.keys)
@@ -63,7 +64,7 @@ def split_turn(stored: object, ignored: Ignored) -> Turn:
         return plain
     key = first_key(turn, spellings.ROLE_KEYS)
     role = _role_named(turn.pop(key)) if key else _role_of_part(turn)
-    splitter = _Splitter(ignored.keys if role in ANSWER_ROLES else ignored.in_prompts)
+    splitter = _Splitter(ignored.keys if role in ANSWER_ROLES else ignored.in_prompts, weighs)
     if key is None:
         return splitter.bare_part(turn, role)
     # A turn that holds nothing but what the user leaves out is no faulty one.
@@ -94,8 +95,9 @@ def _role_of_part(item: Message) -> str:
 class _Splitter:
     """Takes one turn apart. Fields in `ignored` are taken to be absent."""
 
-    def __init__(self, ignored: frozenset[str]) -> None:
+    def __init__(self, ignored: frozenset[str], weighs: bool) -> None:
         self._ignored = ignored
+        self._weighs = weighs
         self._drops_reasoning = spellings.REASONING in ignored
         self._switches: list[Switch] = []
 
@@ -106,7 +108,7 @@ class _Splitter:
     def turn(self, stored: Message, role: str) -> Turn:
         rest = present(stored, self._ignored)
         refuse_media(rest)
-        is_on = self._is_on(rest)
+        weight = self._weight(rest)
         thoughts, said, calls = self._reasoning(rest), self._content(rest, role), self._calls(rest)
         if results := self._results(rest):
             said, calls = [*calls, *results, *(piece for piece in said if piece.value)], []
@@ -124,14 +126,14 @@ class _Splitter:
             turn.pieces = [piece._replace(kind="reasoning") if piece.kind == "text" else piece for piece in turn.pieces]
         if self._drops_reasoning:
             turn.pieces = [piece for piece in turn.pieces if piece.kind != "reasoning"]
-        if not is_on:
-            turn.switch_off()
+        if weight != 1:
+            turn.scale(weight)
         turn.switches = self._switches
         return turn
 
-    def _is_on(self, holder: Message) -> bool:
-        self._switches += (switches := take_switches(holder))
-        return all(switch.is_on for switch in switches)
+    def _weight(self, holder: Message) -> float:
+        self._switches += (switches := take_switches(holder, weighs=self._weighs))
+        return math.prod(switch.weight for switch in switches)
 
     def _reasoning(self, turn: Message) -> list[Piece]:
         spelled = {
@@ -181,7 +183,7 @@ class _Splitter:
 
     def _switched_calls(self, stored: Any) -> list[Piece]:
         calls = [present(call, self._ignored) for call in read_calls(stored)]
-        return [Piece("call", call, self._is_on(call)) for call in calls]
+        return [Piece("call", call, self._weight(call)) for call in calls]
 
     def _part(self, stored: object) -> Iterator[Piece]:
         if not isinstance(stored, dict):
@@ -192,7 +194,7 @@ class _Splitter:
         kind, keys = spellings.PARTS[name]
         if kind == "reasoning" and self._drops_reasoning:
             return iter(())
-        is_on = self._is_on(part)
+        weight = self._weight(part)
         key = next((key for key in keys if part.get(key)), first_key(part, keys))
         if kind == "call":
             pieces = self._switched_calls(part[key] if key else part)
@@ -200,7 +202,7 @@ class _Splitter:
             pieces = [Piece(kind, self._result(part, part[key] if key else ""))]
         else:
             pieces = self._texts(part[key] if key else None, f"a content part's {keys[0]!r}", kind)
-        return (piece._replace(is_trained=is_on and piece.is_trained) for piece in pieces)
+        return (piece._replace(weight=weight * piece.weight) for piece in pieces)
 
     def _texts(self, stored: object, name: str, kind: str) -> list[Piece]:
         """Reasoning and results may themselves be lists of text parts."""

@@ -106,7 +106,9 @@ def keys_to_read(settings: Settings, keys: list[str]) -> tuple[set[str], set[str
     if settings.prepare is not None:
         return set(keys), set()
     main = {*_OWN_KEYS, "labels", *MASK_KEYS, "tools", "system", "input", "history", *_roots(settings.field_paths)}
-    carried = filter(None, [*(settings.keep or ()), settings.validation_field])
+    carried = [*filter(None, [*(settings.keep or ()), settings.validation_field])]
+    carried += spellings.WEIGHT_KEYS * (settings.loss_weights == "data") + ("loss_weights",) * ("input_ids" in keys)
+    carried += [spellings.MARGIN_KEY] * (settings.train_on == "pairs")
     return main | _loose_main_keys(settings, keys), _other_keys(settings, keys) | _roots(carried)
 
 
@@ -122,7 +124,7 @@ def _loose_main_keys(settings: Settings, keys: list[str]) -> set[str]:
 
 def _other_keys(settings: Settings, keys: list[str]) -> set[str]:
     if "input_ids" in keys and not set(keys).isdisjoint(BOUNDARY_KEYS):
-        return {*BOUNDARY_KEYS, "real_lengths", "sources"}
+        return {*BOUNDARY_KEYS, "real_lengths", "sources", "margins"}
     shape = settings.given_shape or _shape_by_own_keys(dict.fromkeys(keys, True), FINE_TUNING)
     if shape not in FINE_TUNING and not _loose_main_keys(settings, keys):
         return set()

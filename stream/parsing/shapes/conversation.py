@@ -61,7 +61,7 @@ class ConversationReader(FineTuningReader):
 
     def _preferred(self, beside: Record, own: Exchange) -> Exchange | None:
         """What `--train-on chosen` trains. None where the record's own answer stands."""
-        if self._settings.train_on != "chosen":
+        if self._settings.train_on not in ("chosen", "pairs"):
             self._check_own_answer_stands(own, beside)
             return None
         turns = as_turns(own.answer, "assistant")

@@ -40,7 +40,8 @@ class FineTuningReader(ShapeReader):
         self._ignored = Ignored(settings.ignore_fields or ())
         # A field that a flag names is the text, whatever it is called.
         self._meaningful = frozenset(spellings.RECORD_KEYS) - self._ignored.keys - set(settings.field_paths)
-        self._turns = TurnReader(self._ignored, trains_all=settings.train_on == "all")
+        self._weighs = settings.loss_weights == "data"
+        self._turns = TurnReader(self._ignored, trains_all=settings.train_on == "all", weighs=self._weighs)
         self._chats = ChatMaker(self._turns, self._ignored)
         self._strings = StringPairs(settings, model, self._ignored, self._chats)
 
@@ -52,7 +53,7 @@ class FineTuningReader(ShapeReader):
         }
         if self._settings.reasoning_field:
             beside[spellings.REASONING] = value_at(record, self._settings.reasoning_field, "--reasoning-field")
-        switch_lists = judge_record(beside, has_turns=has_turns) if beside else {}
+        switch_lists = judge_record(beside, has_turns=has_turns, weighs=self._weighs) if beside else {}
         refuse_media(beside)
         return Found(record, beside, switch_lists)
 
@@ -90,7 +91,7 @@ class FineTuningReader(ShapeReader):
         """Without `--train-on chosen`, a preference record is trained as it would be without its chosen answer."""
         if (key := first_key(beside, spellings.CHOSEN_KEYS)) and not (own and self._stands(own.answer, beside, key)):
             detail = f"it is a preference record, whose answer lies only in {key!r}; --train-on chosen trains that"
-            raise BadRecord("preference-pair", f"{detail}, and {unless_ignored(key)}")
+            raise BadRecord("preference-pair", f"{detail}, --train-on pairs both answers, and {unless_ignored(key)}")
 
     def _stands(self, answer: Side, beside: Record, key: str) -> bool:
         settings, rejected = self._settings, first_key(beside, spellings.REJECTED_KEYS)

@@ -9,6 +9,7 @@ from stream.errors import BadRecord, excerpt
 from stream.model.records import IGNORED_LABEL, Tokens
 from stream.parsing.fields import Record, optional, required
 from stream.parsing.shapes.reader import ShapeReader
+from stream.parsing.switches import LARGEST_WEIGHT
 from stream.reading.packed import BOUNDARY_KEYS
 from stream.settings import LARGEST_ID
 
@@ -61,4 +62,9 @@ def read_input_ids(record: Record) -> Tokens:
                 real = np.array(values, bool)
             else:
                 masks.append(np.array(values, bool))
-    return Tokens(ids[real].tobytes(), np.logical_and.reduce(masks)[real].tobytes() if masks else None)
+    mask, weights = np.logical_and.reduce(masks)[real].tobytes() if masks else None, per_token("loss_weights")
+    if weights is not None:
+        if not all(type(each) in (int, float) and 0 <= each <= LARGEST_WEIGHT for each in weights):
+            raise BadRecord("bad-weight", "loss_weights must hold only numbers from 0")
+        weights = np.array(weights, np.float32)[real].tobytes()
+    return Tokens(ids[real].tobytes(), mask, weights=weights)

@@ -81,7 +81,7 @@ class PairReader(FineTuningReader):
             if key is None or error.reason not in ("missing-field", "null-field"):
                 raise
             own = None
-        if self._settings.train_on != "chosen":
+        if self._settings.train_on not in ("chosen", "pairs"):
             self._check_own_answer_stands(own, beside)
             return None
         if key is None:

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stream.model.records import Chat, Completion, Tokens
+from stream.model.records import Chat, Completion, Pair, Tokens
 from stream.parsing.fields import Record
 from stream.parsing.token_finder import TokenFinder
 from stream.settings import Settings
 
-Parsed = str | Completion | Chat | Tokens
+Parsed = str | Completion | Chat | Tokens | Pair
 
 
 class ModelFacts(NamedTuple):

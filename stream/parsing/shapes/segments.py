@@ -14,7 +14,7 @@ from stream.parsing.nested_json import unpacked
 from stream.parsing.shapes.fine_tuning import Found
 from stream.parsing.shapes.reader import ModelFacts
 from stream.parsing.shapes.string_pairs import keys_for_chats, rendered_already
-from stream.parsing.switches import Switch, is_on, take_switches
+from stream.parsing.switches import read_switch, take_switches
 from stream.settings import Settings
 
 
@@ -48,7 +48,7 @@ def _segment(stored: Any, ignored: Ignored, trains_all: bool) -> tuple[str, bool
     if not (isinstance(stored, dict) and isinstance(stored.get("text"), str)):
         raise wrong_type("a segment", "an object with a 'text'", stored)
     segment = present(stored, ignored.keys)
-    switches = [Switch(key, is_on(key, segment.pop(key))) for key in spellings.RATING_KEYS if key in segment]
+    switches = [read_switch(key, segment.pop(key)) for key in spellings.RATING_KEYS if key in segment]
     off = [switch.key for switch in switches + take_switches(segment) if not switch.is_on]
     if off and trains_all:
         raise unused(off[0], "keeps a segment out of the loss, and --train-on all trains every token", "bad-switch")

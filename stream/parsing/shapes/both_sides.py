@@ -1,0 +1,44 @@
+"""Reads a preference record as a pair. The rejected side is read just as the chosen one is, with the two swapped."""
+
+import math
+from collections.abc import Callable
+
+from stream.errors import BadRecord, excerpt, unless_ignored
+from stream.model.records import Chat, Completion, Pair
+from stream.parsing import spellings
+from stream.parsing.fields import Record, first_key
+from stream.parsing.shapes.reader import Parsed
+from stream.parsing.switches import weight_of
+
+_LARGEST_MARGIN = 1e38
+
+
+def read_pair(record: Record, read_chosen: Callable[[Record], Parsed], ignored: frozenset[str]) -> Pair:
+    # pandas writes a missing value as NaN, which is unequal to itself.
+    fields = {
+        key: value for key, value in record.items() if value is not None and value == value and key not in ignored
+    }
+    good, bad = (first_key(fields, keys) for keys in (spellings.CHOSEN_KEYS, spellings.REJECTED_KEYS))
+    if bad is None or not all(isinstance(fields[key], str | list | dict) for key in filter(None, (good, bad))):
+        raise BadRecord("missing-field", "it has no chosen answer with a 'rejected' one; pack such records apart")
+    # With no field for it, the chosen answer is the record's own.
+    swapped = record | {good or spellings.CHOSEN_KEYS[0]: record[bad], bad: good and record[good]}
+    chosen, rejected = read_chosen(record), read_chosen(swapped)
+    if _prompt_of(chosen) is None or _prompt_of(chosen) != _prompt_of(rejected):
+        advice = "give them one prompt with --prepare, or pass --on-error skip"
+        raise BadRecord("prompts-differ", f"its two answers do not follow one and the same prompt; {advice}")
+    return Pair(chosen, rejected, _margin(fields))
+
+
+def _prompt_of(side: Parsed) -> object:
+    if isinstance(side, Chat):
+        return side.messages[: side.prompt_turns] or None
+    return side.prompt if isinstance(side, Completion) and not side.rest else None
+
+
+def _margin(fields: Record) -> float:
+    stored = fields.get(key := spellings.MARGIN_KEY, 0)
+    margin = weight_of(stored)
+    if margin is None or math.isnan(margin) or abs(margin) > _LARGEST_MARGIN:
+        raise BadRecord("wrong-type", f"{key!r} must be a number, not {excerpt(stored)}; {unless_ignored(key)}")
+    return margin
