@@ -344,6 +344,6 @@ class BinSampler:
         place = state["consumed"]
         if not 0 <= place <= self._bins or state.get("data") != self._mix._fingerprint_until(place):
             raise ResumeError(
-                f"the state is of other data than this mix has in its first {place:,} bins: keep the seed, each source's "
-                "name and packed bins, and the weights and the bounds of the phases up to there"
+                f"the state is of other data than this mix has in its first {place:,} bins: keep the seed, each "
+                "source's name and packed bins, and the weights and the bounds of the phases up to there"
             )

@@ -66,7 +66,11 @@ class TrainerMixin(TokenLoss):
                 )
         given = inspect.signature(super().__init__).bind_partial(*args, **kwargs)
         data = given.arguments.get("train_dataset")
-        if (mix := mix_in(data)) is not None and given.arguments.get("eval_dataset") is None and (held := mix.validation):
+        if (
+            (mix := mix_in(data)) is not None
+            and given.arguments.get("eval_dataset") is None
+            and (held := mix.validation)
+        ):
             splits = {name: each if mix is data else as_dataset(each) for name, each in held.items()}
             given.arguments["eval_dataset"] = splits
             args, kwargs = given.args, given.kwargs
