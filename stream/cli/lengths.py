@@ -39,7 +39,7 @@ def run_lengths(source: Any, settings: Settings, sample: int, report: str | None
     whole = sum(sources.values(), Lengths())
     # Samples of one size from sources of different sizes say nothing of the whole.
     has_whole = len(sources) == 1 or not whole.is_sample
-    figures = _figures(whole, settings) if has_whole else {"is_sample": True}
+    figures: dict[str, Any] = _figures(whole, settings) if has_whole else {"is_sample": True}
     figures["by_source"] = {name: _figures(each, settings) for name, each in sources.items() if name}
     for name, own in figures["by_source"].items():
         _show(f"source {printable(name)}", own, settings.pack_size)

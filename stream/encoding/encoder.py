@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
+from stream.encoding import pairs
 from stream.errors import BadRecord, SettingsError
 from stream.model.batches import RENDERED_FIRST, Batch, Vocabulary
 from stream.model.encoded import Encoded, Room
@@ -16,9 +17,6 @@ if TYPE_CHECKING:
     from stream.encoding.chat.encoder import ChatEncoder
     from stream.encoding.plain import CompletionEncoder, TextEncoder
     from stream.tokenizer.tokenizer import Tokenizer
-
-_SPECIAL_TEXT = "records_with_special_text"
-_NAMES = {Chat: "chat", Completion: "completion", Tokens: "ids"}
 
 
 class Encoder:
@@ -77,11 +75,7 @@ class Encoder:
             if len(kinds) > 1:
                 places = [place for place in places if type(records[place]) is kind]
                 records, lines = [records[place] for place in places], [lines[place] for place in places]
-            name, encoded = self._encode(kind, records, vocabulary)
-            names = (
-                {_NAMES.get(type(getattr(each, "chosen", None)), name) for each in records} if kind is Pair else {name}
-            )
-            met.update(names)
+            encoded = self._encode(kind, records, vocabulary, met)
             ends = ends or encoded.ends
             notes += [(lines[place], counter, amount) for place, counter, amount in encoded.counts]
             if len(kinds) == 1:
@@ -98,58 +92,27 @@ class Encoder:
         batch = batch.changed(notes=notes, met=frozenset(met), ends=ends, vocabulary=vocabulary)
         for settled in batch.settle(results, self._settings) if isinstance(results, list) else [batch.holding(results)]:
             fitted = _in_columns(settled, may_have_several=Chat in kinds or Pair in kinds)
-            yield _as_pairs(fitted, batch) if Pair in kinds else fitted
+            yield pairs.tied(fitted, batch) if Pair in kinds else fitted
 
-    def _encode(self, kind: type, records: list[Any], vocabulary: Vocabulary | None) -> tuple[str, Encoded]:
+    def _encode(
+        self, kind: type, records: list[Any], vocabulary: Vocabulary | None, met: set[str], *, are_sides: bool = False
+    ) -> Encoded:
+        """`met` grows as `Batch.met` does."""
         if issubclass(kind, str):
-            return "text", self._texts.encode(records)
+            met.add("text")
+            return self._texts.encode(records)
         if kind is Completion:
-            return "completion", self._completions.encode(records)
+            met.add("completion")
+            return self._completions.encode(records)
         if kind is Chat:
-            return "chat", self._chats.encode(records)
+            met.add("chat")
+            return (self._whole_chats if are_sides else self._chats).encode(records)
         if kind is Pair:
-            return "pair", self._pairs(records, vocabulary)
+            return pairs.encode_pairs(records, partial(self._encode, vocabulary=vocabulary, met=met, are_sides=True))
         if issubclass(kind, Tokens):
-            return "ids", Encoded([_within(vocabulary, tokens) for tokens in records])
+            met.add("ids")
+            return Encoded([_within(vocabulary, tokens) for tokens in records])
         raise SettingsError(f"a stage turned a record into {kind.__name__}, which cannot be tokenized")
-
-    def _pairs(self, records: list[Any], vocabulary: Vocabulary | None) -> Encoded:
-        """Each side has the ids that it would have alone."""
-        sides: dict[type, list[tuple[int, Any]]] = {}
-        for place, pair in enumerate(records):
-            for side in (pair.chosen, pair.rejected) if type(pair) is Pair else ():
-                sides.setdefault(type(side), []).append((place, side))
-        found: list[list[Any]] = [[] for _ in records]
-        holders, ends = set[int](), None
-        for kind, own in sides.items():
-            given = [side for _, side in own]
-            encoded = self._whole_chats.encode(given) if kind is Chat else self._encode(kind, given, vocabulary)[1]
-            ends = ends or encoded.ends
-            holders |= {own[index][0] for index, counter, _ in encoded.counts if counter == _SPECIAL_TEXT}
-            for (place, _), result in zip(own, encoded.results, strict=True):  # type: ignore[arg-type]
-                found[place].append(result)
-        results = [_both_sides(pair, own) for pair, own in zip(records, found, strict=True)]
-        return Encoded(results, [(place, _SPECIAL_TEXT, 1) for place in sorted(holders)], ends)
-
-
-def _both_sides(pair: Any, sides: list[Any]) -> list[Tokens] | BadRecord:
-    if type(pair) is not Pair or type(pair.chosen) is not type(pair.rejected) or isinstance(pair.chosen, str):
-        return BadRecord("missing-field", "it is no pair, and the run's rows hold only pairs; pack such records apart")
-    if bad := next((each for each in sides if isinstance(each, BadRecord)), None):
-        return bad
-    sequences = [each for side in sides for each in (side if type(side) is list else [side])]
-    if len(sequences) > 2:
-        cause = "an answer takes several sequences to be trained as it is served, and a side of a pair is one"
-        return BadRecord("several-sequences", f"{cause}; start anew with --no-split-turns, or pass --on-error skip")
-    return sequences
-
-
-def _as_pairs(batch: Batch[Sequence], parsed: Batch[Any]) -> Batch[Sequence]:
-    import numpy as np
-
-    pairs = dict(zip(parsed.lines, parsed.records, strict=True))
-    margins = [pairs[line].margin for line in batch.lines]
-    return batch.holding(replace(batch.columns, tied=np.arange(len(margins)) % 2 == 1, margins=margins))
 
 
 def _in_columns(batch: Batch[Any], *, may_have_several: bool) -> Batch[Sequence]:

@@ -89,7 +89,7 @@ def labels_of(bins: "Bin | Bins") -> Ints:
 def weights_of(bins: "Bin | Bins") -> Floats:
     """With 0 wherever the labels have no loss."""
     has_loss = labels_of(bins) != IGNORED_LABEL
-    return has_loss.astype(np.float32) if bins.loss_weights is None else bins.loss_weights * has_loss
+    return np.where(has_loss, 1 if bins.loss_weights is None else bins.loss_weights, 0).astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)

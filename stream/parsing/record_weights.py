@@ -4,7 +4,7 @@ from stream.errors import BadRecord
 from stream.model.batches import Batch
 from stream.parsing import spellings
 from stream.parsing.parser import readable_fields
-from stream.parsing.switches import Switch, read_switch
+from stream.parsing.switches import read_switch
 from stream.reading.packed import PackedSequence
 from stream.reading.raw_records import Raw
 from stream.settings import Settings
@@ -14,7 +14,7 @@ def with_record_weights(batch: Batch[Raw], settings: Settings) -> Batch[Raw]:
     if settings.loss_weights != "data":
         return batch
     keys = sorted(set(spellings.WEIGHT_KEYS) - {*(settings.ignore_fields or ()), *settings.field_paths})
-    weights, records = {}, list(batch.records)
+    weights, records = dict[int, float](), list(batch.records)
     for place, (line, raw) in enumerate(zip(batch.lines, batch.records, strict=True)):
         fields = {} if isinstance(raw, PackedSequence) else readable_fields(raw)
         # A list has a weight for each turn. pandas writes a missing value as NaN, which is unequal to itself.
@@ -22,7 +22,7 @@ def with_record_weights(batch: Batch[Raw], settings: Settings) -> Batch[Raw]:
             key for key in keys if (value := fields.get(key)) is not None and value == value and type(value) is not list
         ]
         try:
-            switches: list[Switch] = [read_switch(key, fields[key], weighs=True) for key in given]
+            switches = [read_switch(key, fields[key], weighs=True) for key in given]
         except BadRecord as bad:
             records[place] = bad.with_traceback(None)
             continue
