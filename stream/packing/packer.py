@@ -109,6 +109,8 @@ class Packer:
         self._layout = msgspec.structs.replace(self._layout, pad_id=pad_id, masked=masked, vocab_size=size)
 
     def add(self, sequences: list[Sequence], lengths: list[int] | None = None, *, side: str | None = None) -> None:
+        if side and "" in self._validation:  # A run that began with the sources together goes on so.
+            side = ""
         if side is not None and side not in self._validation:
             self._validation[side] = Binner(self._validation_settings, self._layout)
         binner = self._train if side is None else self._validation[side]

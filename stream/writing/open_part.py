@@ -39,8 +39,7 @@ class OpenPart:
     def write(self, bins: "Bins", layout: RowLayout, source: str = "") -> None:
         """`source` is that of a recipe's validation bins."""
         self._writer.write(bins, layout)
-        if source or self._by_source:  # A part that an earlier release began has bins of no one source.
-            self._by_source = self._by_source or [("", self.counts.bins - len(bins))] * (self.counts.bins > len(bins))
+        if source:
             earlier = self._by_source.pop()[1] if self._by_source and self._by_source[-1][0] == source else 0
             self._by_source.append((source, earlier + len(bins)))
         self._digest.catch_up(self._writer.files[0])

@@ -108,7 +108,7 @@ def test_what_it_prints_stays_out_of_the_bins():
 
 def test_a_record_that_raises_past_the_budget_does_not_count():
     source = stream.RecipeSource("a", "in.jsonl", prepare=function(SCORED))
-    assert texts_of(stream.Recipe([source], max_tokens=2)) == ["b"]
+    assert texts_of(stream.Recipe([source], max_tokens=2, take="start")) == ["b"]
 
 
 def test_a_function_that_drops_repeats_keeps_the_first_record():
