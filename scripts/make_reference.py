@@ -31,7 +31,8 @@ INTERNAL = {
     *(f"Columns.{name}" for name in ("end_to_end", "of", "coming_from", "take", "trained", "values", "tied")),
     *("RowLayout.run_bins", "RowLayout.slots_of"),
     *("Stats.total", "Stats.update_shares", "Stats.update_fill", "Source.kept_json"),
-    *(f"TrainerMixin.{name}" for name in ("save_model", "get_resumed_dataloader", "compute_loss", "evaluation_loop")),
+    *(f"TrainerMixin.{name}" for name in ("save_model", "get_resumed_dataloader")),
+    *("PairsMixin.prediction_step", "PairsMixin.compute_loss"),
 }
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from harness import Bench
 from measure import Contender
-from sections import chats, cores, long_runs, placing, text, training
+from sections import chats, cores, long_runs, pairs, placing, text, training
 
 SECTIONS = {
     name: section
-    for module in (text, chats, cores, placing, long_runs, training)
+    for module in (text, chats, cores, placing, long_runs, training, pairs)
     for name, section in vars(module).items()
     if inspect.isfunction(section) and section.__module__ == module.__name__ and not name.startswith("_")
 }
@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("file", type=Path, help="JSONL with a `text` field, compressed or not")
     parser.add_argument("--tokenizers", nargs="*", default=["Qwen/Qwen3-8B"], help="modern ones: hub ids or folders")
     parser.add_argument("--chats", type=Path, help="records with `messages`, for the chat section")
+    parser.add_argument("--pairs", type=Path, help="preference pairs, such as LLaMA-Factory's dpo_en_demo.json")
     parser.add_argument("--lengths", nargs="*", default=[], metavar="FILE:PACK_SIZE:drop|split", help="one a line")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--rounds", type=int, default=7)

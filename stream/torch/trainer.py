@@ -38,8 +38,8 @@ class TrainerMixin(TokenLoss):
     """Goes before the trainer among a class's bases: `class Trainer(TrainerMixin, transformers.Trainer)`.
 
     The trainer then takes bins in the order of a `BinSampler`, resumes at any world size, never lets the model use a
-    cache, and weights its evaluation loss by tokens. It refuses a model that fails `check_boundaries`, unless
-    `checks_boundaries` is set to False. It needs transformers 4.57 or later.
+    cache, applies `loss_weights`, and weights its evaluation loss by tokens. It refuses a model that fails
+    `check_boundaries`, unless `checks_boundaries` is set to False. It needs transformers 4.57 or later.
 
     Of a `BinMix` it logs the tokens used of each source, and without an `eval_dataset` each one's validation loss.
     """

@@ -8,6 +8,7 @@ import socket
 import sys
 from contextlib import suppress
 
+import huggingface_hub
 import torch
 
 # Ranks are forked from one process that has imported these, which saves most of the time of a job.
@@ -45,6 +46,7 @@ def _rank(environment, folder, function, arguments):
     os.setsid()  # So that its loader's workers can be killed with it.
     faulthandler.dump_traceback_later(180, exit=True)
     os.environ.update(environment)
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # It read the environment before the fork.
     os.chdir(folder)
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)

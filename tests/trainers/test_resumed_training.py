@@ -20,7 +20,7 @@ _BLOCKS = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/trainers.md").
 PROGRAMS = dict(
     zip(
         ["transformers", "trl", "own_loop", "accelerate"],
-        [block for block in _BLOCKS if re.search(r"\.train\(|backward\(", block)],
+        [block for block in _BLOCKS if "SAVE_STEPS" in block],
         strict=True,
     )
 )

@@ -11,6 +11,13 @@ def test_fine_tuning(tmp_path):
     assert "step 1 held [{" in printed
 
 
+def test_preferences(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    printed = follow("docs/walkthrough-preferences.md", tmp_path)
+    # A model that still equals its reference has a loss of log 2.
+    assert 0 < float(re.search(r"validation loss (\S+)", printed)[1]) < 0.69
+
+
 def test_pre_training(tmp_path):
     printed = follow("docs/walkthrough-pre-training.md", tmp_path)
     losses = [float(each) for each in re.findall(r"loss (\S+) on bins", printed)]
