@@ -66,13 +66,14 @@ class Fitter:
             return {}
         unfit: dict[int, BadRecord] = {}
         layout, lengths = self._layout, columns.lengths.tolist()
+        trained = _first_trained(columns, np.arange(len(lengths)))
         for start, stop in pairwise([*np.flatnonzero(~columns.tied).tolist(), len(lengths)]):
             own, room = lengths[start:stop], layout.longest - layout.shift
             if len(own) == 1:
                 continue
             if (slots := layout.slots_of(own)) > room:
                 bad = too_long("it", slots, room, sum(own), fault=self._settings.overlong not in ("drop", "truncate"))
-            elif not all(map(self._fits, own, _first_trained(columns, np.arange(start, stop)))):
+            elif not all(map(self._fits, own, trained[start:stop])):
                 bad = BadRecord("nothing-to-train", "a part of it has no token to train on", fault=False)
             else:
                 continue

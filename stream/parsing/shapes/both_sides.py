@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from stream.errors import BadRecord, excerpt, unless_ignored
 from stream.model.records import Chat, Completion, Pair
 from stream.parsing import spellings
+from stream.parsing.chat.turn_splitter import plain_messages
 from stream.parsing.fields import Record, first_key
 from stream.parsing.shapes.reader import Parsed
 from stream.parsing.switches import weight_of
@@ -21,13 +23,31 @@ def read_pair(record: Record, read_chosen: Callable[[Record], Parsed], ignored: 
     good, bad = (first_key(fields, keys) for keys in (spellings.CHOSEN_KEYS, spellings.REJECTED_KEYS))
     if bad is None or not all(isinstance(fields[key], str | list | dict) for key in filter(None, (good, bad))):
         raise BadRecord("missing-field", "it has no chosen answer with a 'rejected' one; pack such records apart")
+    chosen = read_chosen(record)
+    if good and not ignored and (twin := _twin(chosen, record[good], record[bad])):
+        return Pair(chosen, twin, _margin(fields))
     # With no field for it, the chosen answer is the record's own.
     swapped = record | {good or spellings.CHOSEN_KEYS[0]: record[bad], bad: good and record[good]}
-    chosen, rejected = read_chosen(record), read_chosen(swapped)
+    rejected = read_chosen(swapped)
     if _prompt_of(chosen) is None or _prompt_of(chosen) != _prompt_of(rejected):
         advice = "give them one prompt with --prepare, or pass --on-error skip"
         raise BadRecord("prompts-differ", f"its two answers do not follow one and the same prompt; {advice}")
     return Pair(chosen, rejected, _margin(fields))
+
+
+def _twin(chosen: Parsed, good: Any, bad: Any) -> Chat | None:
+    """The quick way, for the usual record: its sides are turns that differ only in the text of the last."""
+    good, bad = (each if type(each) is list else [each] for each in (good, bad))
+    if type(chosen) is not Chat or not (good and bad) or good[:-1] != bad[:-1]:
+        return None
+    own, other = (plain_messages(each[-1:]) for each in (good, bad))
+    if (
+        not (own and other and chosen.prompt_turns)
+        or own != chosen.messages[chosen.prompt_turns :]
+        or other[0]["role"] != "assistant"
+    ):
+        return None
+    return Chat(chosen.messages[:-1] + other, chosen.tools, chosen.prompt_turns, chosen.variables)
 
 
 def _prompt_of(side: Parsed) -> object:
