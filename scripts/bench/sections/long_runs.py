@@ -93,6 +93,16 @@ def recipes(bench: Bench) -> None:
     table("40 million tokens from several sources, over one", ["Sources", "Files", "Time", "Memory", "Peak MB"], rows)
 
 
+def samples(bench: Bench) -> None:
+    """A budget of a tenth of the corpus."""
+    start, sample = (
+        Contender(take, bench.pack(f"-o out.bin --max-tokens 4300K --take {take}")) for take in ("start", "sample")
+    )
+    race([start, sample], bench.arguments.rounds, 0, agree=False)
+    ratios = [f"{sample.over(start, each):.2f}" for each in ("seconds", "cpu_seconds", "megabytes")]
+    table("A sample of a tenth, over its start", ["Time", "CPU", "Memory"], [ratios])
+
+
 def commits(bench: Bench) -> None:
     seconds = _ingested(bench, "commits", "20000")
     rows = [["from 120 on", f"{seconds['first'] * 1e3:.1f}"], ["up to 20,000", f"{seconds['last'] * 1e3:.1f}"]]
