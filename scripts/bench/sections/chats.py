@@ -91,3 +91,18 @@ def splits(bench: Bench) -> None:
         seconds, tokens = statistics.median(run.seconds for run in runs), runs[0].result["tokens"]
         rows.append([name, str(length), f"{count:,}", f"{tokens / 1e6:.1f}", f"{tokens / seconds / 1e6:.2f}"])
     table("Chats that are split", ["Split for", "Turns", "Chats", "Million tokens written", "Million a second"], rows)
+
+
+def pair_packing(bench: Bench) -> None:
+    """ShareGPT pairs, forty times over, beside each of their sides as a chat of its own."""
+    if bench.arguments.pairs is None:
+        return
+    pairs = list(records(bench.arguments.pairs)) * 40
+    sides = ({"conversations": [*each["conversations"], each[key]]} for each in pairs for key in ("chosen", "rejected"))
+    flags, model = "--pack-size 16384 --workers 0 -o out.jsonl", bench.model(SMOL)
+    plain = Contender("chats", bench.pack(flags, file=bench.write("sides", sides), model=model))
+    paired = Contender("pairs", bench.pack(f"{flags} --train-on pairs", file=bench.write("pairs", pairs), model=model))
+    race([plain, paired], min(bench.arguments.rounds, 5), 0)
+    result = paired.runs[0].result
+    excess = result["bins"] / -(-result["tokens"] // 16384) - 1
+    table("Packing pairs", ["Rate, over that of chats", "Excess"], [[f"{plain.over(paired):.2f}", f"{excess:.3%}"]])
