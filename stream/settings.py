@@ -383,8 +383,6 @@ class Settings:
             raise SettingsError("--max-tokens ends a folder, so --append cannot add to it")
         if self.follow and self.take == "sample":
             raise SettingsError("--take sample needs the whole input, which --follow never has")
-        if self.loss_weights and self.train_on == "pairs":
-            raise SettingsError("pairs have margins and no weights, so --train-on pairs takes no --loss-weights")
         if self.bos and self.no_bos:
             raise SettingsError("--bos and --no-bos contradict each other")
         if self.pack_size is not None and self.align > self.pack_size:

@@ -9,7 +9,7 @@ import numpy as np
 from stream.errors import BadRecord
 from stream.model.batches import Batch
 from stream.model.encoded import Encoded
-from stream.model.records import Pair, Sequence, Tokens
+from stream.model.records import ID_BYTES, Chat, Pair, Sequence, Tokens
 
 _SPECIAL_TEXT = "records_with_special_text"
 
@@ -28,14 +28,14 @@ def encode_pairs(records: list[Any], encode: Callable[[type, list[Any]], Encoded
         holders |= {own[index][0] for index, counter, _ in encoded.counts if counter == _SPECIAL_TEXT}
         for (place, _), result in zip(own, encoded.results, strict=True):  # type: ignore[arg-type]
             found[place].append(result)
-    return Encoded(list(map(_both, found)), [(place, _SPECIAL_TEXT, 1) for place in sorted(holders)], ends)
+    return Encoded(list(map(_both, records, found)), [(place, _SPECIAL_TEXT, 1) for place in sorted(holders)], ends)
 
 
 def _is_pair(record: Any) -> bool:
     return type(record) is Pair and type(record.chosen) is type(record.rejected) and type(record.chosen) is not str
 
 
-def _both(sides: list[Any]) -> list[Tokens] | BadRecord:
+def _both(pair: Any, sides: list[Any]) -> list[Tokens] | BadRecord:
     if not sides:
         return BadRecord("missing-field", "it is no pair, and the run's rows hold only pairs; pack such records apart")
     if bad := next((each for each in sides if isinstance(each, BadRecord)), None):
@@ -44,6 +44,10 @@ def _both(sides: list[Any]) -> list[Tokens] | BadRecord:
     if len(sequences) > 2:
         cause = "an answer takes several sequences to be trained as it is served, and a side of a pair is one"
         return BadRecord("several-sequences", f"{cause}; start anew with --no-split-turns, or pass --on-error skip")
+    if type(pair.chosen) is Chat and len({each.ids[: each.mask.find(1) * ID_BYTES] for each in sequences}) > 1:
+        cause = "its answers would follow different prompts, as when only one has reasoning"
+        advice = """choose one mode, as with --template-vars '{"enable_thinking": true}', or pass --on-error skip"""
+        return BadRecord("prompts-differ", f"{cause}; {advice}")
     return sequences
 
 

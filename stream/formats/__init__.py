@@ -124,6 +124,8 @@ def with_extras(layout: RowLayout, settings: Settings, *, pairs: bool, weighted:
     if (pairs or weighted) and not FORMATS[settings.format or "jsonl"].has_extras:
         what = "preference pairs" if pairs else "weights"
         raise SettingsError(f"the {settings.format} format has no place for {what}; use jsonl or parquet")
+    if pairs and weighted:
+        raise SettingsError("pairs have margins and no weights, so they take no --loss-weights")
     if pairs and settings.max_sequences:
         raise SettingsError("the two sequences of a pair share a bin, so pairs take no --max-sequences")
     return msgspec.structs.replace(layout, pairs=pairs, weighted=weighted)

@@ -72,7 +72,13 @@ class Fitter:
             if len(own) == 1:
                 continue
             if (slots := layout.slots_of(own)) > room:
-                bad = too_long("it", slots, room, sum(own), fault=self._settings.overlong not in ("drop", "truncate"))
+                bad = too_long(
+                    "it" if columns.margins is None or columns.margins[start] is None else "the pair",
+                    slots,
+                    room,
+                    sum(own),
+                    fault=self._settings.overlong not in ("drop", "truncate"),
+                )
             elif not all(map(self._fits, own, trained[start:stop])):
                 bad = BadRecord("nothing-to-train", "a part of it has no token to train on", fault=False)
             else:

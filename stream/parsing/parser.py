@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from stream.errors import BadRecord, excerpt
 from stream.model.batches import Batch
@@ -18,6 +19,7 @@ from stream.parsing.shapes.both_sides import read_pair
 from stream.parsing.shapes.input_ids import has_mask
 from stream.parsing.shapes.reader import ModelFacts, Parsed
 from stream.parsing.shapes.suggestions import advice_for_a_table
+from stream.parsing.switches import ROUND_IT, WEIGH_IT
 from stream.reading.packed import PackedSequence
 from stream.settings import Settings, Shape
 
@@ -64,7 +66,11 @@ class Parser:
         if isinstance(raw, BadRecord):
             return raw
         if shape == "input_ids" and isinstance(raw, PackedSequence):
-            return _NO_RECORD if self._settings.loss_weights == "record" else raw.parsed()
+            if self._settings.loss_weights == "record":
+                return _NO_RECORD
+            return (
+                replace(raw.tokens(), weights=None) if raw.weights and "loss_weights" in self._ignored else raw.parsed()
+            )
         try:
             record, is_clean = decode_record(raw)
             parsed = self._read(record, shape, met)
@@ -92,6 +98,10 @@ class Parser:
         except BadRecord as bad:
             if bad.reason == "wrong-type" and (advice := advice_for_a_table(record)):
                 raise BadRecord(bad.reason, f"{bad.detail}; {advice}") from None
+            if bad.reason == "bad-weight" and (
+                self._settings.train_on == "pairs" or self._settings.loss_weights == "data"
+            ):
+                raise BadRecord(bad.reason, bad.detail.replace(WEIGH_IT, ROUND_IT)) from None
             raise
 
 

@@ -4,6 +4,7 @@ from stream.errors import BadRecord
 from stream.model.batches import Batch
 from stream.parsing import spellings
 from stream.parsing.parser import readable_fields
+from stream.parsing.shapes import shape_of
 from stream.parsing.switches import read_switch
 from stream.reading.packed import PackedSequence
 from stream.reading.raw_records import Raw
@@ -21,6 +22,8 @@ def with_record_weights(batch: Batch[Raw], settings: Settings) -> Batch[Raw]:
         given = [
             key for key in keys if (value := fields.get(key)) is not None and value == value and type(value) is not list
         ]
+        if shape_of(fields) in ("text", "input_ids"):  # It has no turns, so that a list is of the wrong type.
+            given += [key for key in keys if type(fields.get(key)) is list]
         try:
             switches = [read_switch(key, fields[key], weighs=True) for key in given]
         except BadRecord as bad:

@@ -77,6 +77,7 @@ SWITCHES = (
 )
 # Under --loss-weights data, these may be any number from 0.
 WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "sample_weight")
+REASONING_WEIGHT_KEY = "reasoning_weight"
 # This one does so when it is true.
 INVERTED_SWITCH = "masked"
 # Lists of {"begin_offset", "end_offset", "train"} over a turn's content or reasoning. The end is included.

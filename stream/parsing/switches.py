@@ -8,7 +8,8 @@ from stream.errors import BadRecord, excerpt, unless_ignored
 from stream.parsing import spellings
 from stream.parsing.fields import Record
 
-LARGEST_WEIGHT = 1e12
+LARGEST_WEIGHT = 1e9
+WEIGH_IT, ROUND_IT = "start anew with --loss-weights data", "round it with --prepare"
 _WORDS = {"true": 1.0, "false": 0.0}
 _SWITCH_KEYS = frozenset((*spellings.SWITCHES, spellings.INVERTED_SWITCH))
 
@@ -44,19 +45,20 @@ def read_switch(key: str, value: object, *, weighs: bool = False) -> Switch:
     if weight is None:
         detail = f"{key!r} must be true, false, 0 or 1, not {excerpt(value)}; {unless_ignored(key)}"
         raise BadRecord("wrong-type", detail)
-    is_weight = key in spellings.WEIGHT_KEYS and 0 <= weight <= LARGEST_WEIGHT
+    is_weight = key in (*spellings.WEIGHT_KEYS, spellings.REASONING_WEIGHT_KEY) and 0 <= weight <= LARGEST_WEIGHT
     if weight not in (0, 1) and not (weighs and is_weight):
         cause = f"{key!r} is {excerpt(value)}, and " + (
             "can be only a number from 0" if weighs and key in spellings.WEIGHT_KEYS else "a mask holds only 0 and 1"
         )
-        advice = "start anew with --loss-weights data" if is_weight else "round it with --prepare"
+        advice = WEIGH_IT if is_weight else ROUND_IT
         raise BadRecord("bad-weight", f"{cause}; {advice}, or to train it in full, pass --ignore-fields {key}")
     return Switch(key, 1 - weight if key == spellings.INVERTED_SWITCH else weight)
 
 
 def take_switches(holder: dict[str, Any], *, weighs: bool = False) -> list[Switch]:
     """Remove the switches of a turn or a part, and give them."""
-    keys = [key for key in holder if key in _SWITCH_KEYS or _is_rating(key, holder[key])]
+    known = _SWITCH_KEYS.union(spellings.WEIGHT_KEYS) if weighs else _SWITCH_KEYS
+    keys = [key for key in holder if key in known or _is_rating(key, holder[key])]
     return [read_switch(key, holder.pop(key), weighs=weighs) for key in keys]
 
 

@@ -117,5 +117,8 @@ class _UnusedOptions:
             yield name, unpacked
         for name in ("engine", "eos"):
             yield name, settings.tokenizer is None and "without --tokenizer"
-        for name, needs in (_NEEDS | {"train_on": _TRAIN_ON_NEEDS[settings.train_on]}).items():
+        all_needs = _NEEDS | {"train_on": _TRAIN_ON_NEEDS[settings.train_on]}
+        if settings.loss_weights or "loss_weights" in (settings.ignore_fields or ()):  # Any record may have a weight.
+            del all_needs["ignore_fields"]
+        for name, needs in all_needs.items():
             yield name, self._met and needs and not needs & self._met and "on these records"

@@ -10,6 +10,7 @@ from typing import Any
 from stream.dataset.mix import mix_in
 from stream.dataset.sampler import BinSampler
 from stream.errors import ResumeError, SettingsError, import_extra
+from stream.formats.rows import EXTRAS
 from stream.model.records import IGNORED_LABEL
 from stream.torch.boundaries import check_boundaries
 from stream.torch.collator import COLUMNS
@@ -75,6 +76,14 @@ class TrainerMixin(TokenLoss):
             given.arguments["eval_dataset"] = splits
             args, kwargs = given.args, given.kwargs
         super().__init__(*args, **kwargs)
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL's own preparation drops the columns that it does not know."""
+        for name in set(EXTRAS).intersection(getattr(dataset, "column_names", None) or ()):
+            raise SettingsError(
+                f'TRL would drop the rows\' {name}; set dataset_kwargs={{"skip_prepare_dataset": True}}'
+            )
+        return super()._prepare_dataset(dataset, *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and (mix := mix_in(self.train_dataset)) is not None:

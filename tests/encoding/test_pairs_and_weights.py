@@ -98,6 +98,29 @@ def test_each_side_is_what_it_would_be_alone(name):
     assert rejected == (alone[0].replace("Four", "5"), "5$")
 
 
+def test_a_tool_loop_that_both_sides_share_is_their_prompt():
+    loop = [user("Q"), assistant("Look"), {"role": "tool", "content": "4"}]
+    for record in (
+        {"messages": [*loop, GOOD], "rejected_response": "5"},
+        {"chosen": [*loop, GOOD], "rejected": [*loop, BAD]},
+    ):
+        [(chosen, rejected, _)] = pairs_in(stream.pack([record], **PAIRS))
+        assert (chosen[1], rejected) == ("Four$", (chosen[0].replace("Four", "5"), "5$"))
+
+
+def test_both_sides_follow_one_thinking_mode():
+    Path("chat.jinja").write_text(
+        "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>"
+        "{% endif %}{{ m.content }}<|endoftext|>{% endfor %}{% if add_generation_prompt %}<assistant><think>"
+        "{% if enable_thinking is false %}</think>{% endif %}{% endif %}"
+    )
+    record = {"prompt": "Q", "chosen": "<think>why</think>A", "rejected": "B"}
+    with pytest.raises(stream.DataError, match="different prompts, as when only one has reasoning"):
+        list(stream.pack([record], **PAIRS))
+    [(chosen, rejected, _)] = pairs_in(stream.pack([record], **PAIRS, template_vars={"enable_thinking": True}))
+    assert (chosen[1], rejected[1]) == ("why</think>A$", "</think>B$")
+
+
 def test_plain_text_makes_pairs_too():
     [(chosen, rejected, _)] = pairs_in(stream.pack([SPELLINGS["strings"]], **PAIRS | {"chat_template": None}))
     assert (chosen, rejected) == (("2+2?Four$", "Four$"), ("2+2?5$", "5$"))
@@ -108,6 +131,8 @@ def test_plain_text_makes_pairs_too():
     [
         ({"messages": [*EARLIER, GOOD]}, "missing-field"),
         ({"prompt": "Q", "chosen": "A"}, "missing-field"),
+        (SPELLINGS["turns"] | {"context": "Four"}, "unused-field"),
+        (SPELLINGS["strings"] | {"chosen_reasoning": "Add them"}, "unused-field"),
         ({"chosen": [user("Q"), GOOD], "rejected": [user("Another"), BAD]}, "prompts-differ"),
         (SPELLINGS["strings"] | {"margin": "wide"}, "wrong-type"),
         (SPELLINGS["strings"] | {"rejected": "5" * 240}, "overlong"),
@@ -154,7 +179,7 @@ def test_pairs_go_with_nothing_that_would_part_them_or_train_both_sides():
         ({"format": "nemo"}, "no place for preference pairs"),
         ({"format": "megatron"}, "no place for preference pairs"),
         ({"max_sequences": 4}, "take no max_sequences"),
-        ({"loss_weights": "record"}, "takes no loss_weights"),
+        ({"loss_weights": "record"}, "take no loss_weights"),
     ]:
         with pytest.raises(stream.SettingsError, match=message):
             stream.pack_to_folder_sync(some_pairs(2), "out", **PAIRS | options)
@@ -220,6 +245,11 @@ WEIGHTED = {
         {"messages": [user("Q"), assistant(parts(("ab", 3), ("cd", 0), ("ef", 0.5), ("gh", 1))) | {"weight": 2}]},
         [[("ab", 6), ("ef", 1), ("gh$", 2)]],
     ),
+    "an empty answer": ({"messages": [user("Q"), assistant("") | {"sample_weight": 2}]}, [[("$", 2)]]),
+    "a weight for the reasoning": (
+        {"messages": [user("Q"), assistant("A") | {"reasoning": "why", "reasoning_weight": 0.5, "weight": 4}]},
+        [[("(", 4), ("why", 2), (")A$", 4)]],
+    ),
     "answers that need a sequence each": (
         {"messages": [user("Q"), assistant("A") | {"reasoning": "t", "weight": 3}, user("R"), GOOD | {"weight": 0.5}]},
         [[("(t)A$", 3)], [("Four$", 0.5)]],
@@ -242,6 +272,12 @@ def test_the_datas_weights_reach_each_token(name):
     assert weighed(stream.pack([record], **CHATS, strategy="sequential", loss_weights="data")) == expected
 
 
+def test_a_space_at_the_end_of_a_part_does_not_weigh_the_next_word():
+    record = {"messages": [user("Q"), assistant(parts(("It is ", 0.5), ("Paris", 1), (" or ", 3), ("not", 1)))]}
+    [packed] = stream.pack([record], **CHATS | {"tokenizer": "openai-community/gpt2"}, loss_weights="data")
+    assert packed.loss_weights[packed.labels != -100].tolist() == [0.5, 0.5, 1, 3, 1, 1]
+
+
 def test_a_weight_that_cannot_be_used_stops_the_run():
     record = WEIGHTED["turns"][0]
     with pytest.raises(stream.DataError, match="start anew with loss_weights='data'"):
@@ -249,6 +285,10 @@ def test_a_weight_that_cannot_be_used_stops_the_run():
     for weight in (-1, "inf", "heavy"):
         with pytest.raises(stream.DataError, match="'weight'"):
             list(stream.pack([record | {"weight": weight}], **CHATS, loss_weights="data"))
+    with pytest.raises(stream.DataError, match="'loss_scale'"):
+        list(stream.pack([{"input_ids": [1, 2], "loss_scale": [0, 2]}], pack_size=4, loss_weights="data"))
+    with pytest.raises(stream.DataError, match="'reasoning_weight' is -2"):
+        list(stream.pack([{"messages": [user("Q"), GOOD | {"reasoning_weight": -2}]}], **CHATS))
     with pytest.raises(stream.SettingsError, match="no place for weights"):
         stream.pack_to_folder_sync([record], "out", **CHATS, loss_weights="data", format="bridge")
 
@@ -281,6 +321,7 @@ def test_weights_are_stored_resumed_and_repacked(format, monkeypatch):
     for bins in (stream.BinDataset("out"), stream.BinReader("again.jsonl"), stream.pack("again.jsonl", pack_size=64)):
         assert sorted(weighed(bins)) == expected
     assert not faults_in("out")
+    assert {each.loss_weights for each in stream.pack("out", pack_size=256, ignore_fields="loss_weights")} == {None}
     stream.pack_to_folder_sync([{"messages": [user("Q"), GOOD]}], "plain", **CHATS)
     with pytest.raises(stream.DataError, match="only some records have weights"):
         list(stream.pack(["plain", "out"], pack_size=256))

@@ -20,6 +20,7 @@ from trainer_kit import (
     go_offline,
     pack_folder,
     tiny_model,
+    tiny_tokenizer,
     trainer_of,
 )
 
@@ -197,3 +198,11 @@ def test_weights_are_never_ignored(tmp_path):
     for trainer, complaint in attempts:
         with pytest.raises(stream.SettingsError, match=complaint):
             trainer.train()
+
+
+def test_trls_own_preparation_may_not_drop_the_weights(tmp_path):
+    rows = stream.pack(list(RECORDS.values()), tokenizer="bytes", pack_size=64, loss_weights="data")
+    data = datasets.Dataset.from_list([each.to_dict() for each in rows])
+    config = trl.SFTConfig(str(tmp_path), packing=True, use_cpu=True, bf16=False, report_to=[])
+    with pytest.raises(stream.SettingsError, match="TRL would drop the rows' loss_weights"):
+        BinSFTTrainer(tiny_model(), config, train_dataset=data, processing_class=tiny_tokenizer())

@@ -63,7 +63,7 @@ class ChatTokenizer:
                     results[places[index]] = ids if isinstance(ids, BadRecord) else mask
                 elif mask is not None and not self._follows_prompts(rendering.prompt_ends, ids, mask):
                     sequences += self._behind_prompts(rendering, guarded.get(index))
-                elif (rendering.holes or rendering.weights) and rendering.bounds:
+                elif (rendering.holes or rendering.weights or rendering.part_weights) and rendering.bounds:
                     sequences.append(self._masked(rendering, len(rendering.text), rendering.bounds, ids))
                 else:
                     sequences.append(Tokens(ids, mask))
@@ -147,8 +147,11 @@ class ChatTokenizer:
         for weight, edges in rendering.weights:
             within = self._masker.mask(text, [min(edge, size) for edge in edges], ids, True)
             weights[np.frombuffer(within, bool)] = weight
+        for weight, edges in rendering.part_weights:  # A space at a part's end does not make the next word its own.
+            own = [min(edge, size) for edge in edges]
+            weights[np.frombuffer(self._masker.mask(text, own, ids, True, [0, *own, size]), bool)] = weight
         mask = self._masker.mask(text, bounds, ids, True, holes)
-        return Tokens(ids, mask, weights=weights.tobytes() if rendering.weights else None)
+        return Tokens(ids, mask, weights=weights.tobytes() if rendering.weights or rendering.part_weights else None)
 
     def _opened(self, tokens: Tokens) -> Tokens:
         """Only `bos` calls for this. Under `no_bos`, a BOS that the template spells out is a role marker, and stays."""

@@ -29,7 +29,7 @@ class Rendering(Struct, gc=False):
 
     `prompt_ends` has the last words of each one's prompt, if it stands as it is served. `holes` are the starts and ends
     of stretches that are not trained after all. `turns` are the numbers of the answers. `weights` has such starts and
-    ends for each weight other than 1, and a later entry wins.
+    ends for each answer whose weight is not 1, and `part_weights` for the parts that have one of their own.
     """
 
     text: str
@@ -38,6 +38,7 @@ class Rendering(Struct, gc=False):
     turns: Sequence[int] = ()
     holes: list[int] | None = None
     weights: Sequence[tuple[float, list[int]]] = ()
+    part_weights: Sequence[tuple[float, list[int]]] = ()
 
 
 class Renderer:
@@ -79,8 +80,8 @@ class Renderer:
             answers = [
                 (chat.messages[turn].get("weight", 1), bounds[2 * n : 2 * n + 2]) for n, turn in enumerate(each.turns)
             ]
-            parts = [(weight, stretches[place]) for weight, stretches in found.items()]
-            each.holes, each.weights = holes[place], [*(own for own in answers if own[0] != 1), *parts]
+            each.holes, each.weights = holes[place], [own for own in answers if own[0] != 1]
+            each.part_weights = [(weight, stretches[place]) for weight, stretches in found.items()]
         return renderings
 
     def needs_one_rendering(self, chat: Chat) -> bool:

@@ -146,7 +146,7 @@ def _message(turn: Turn, pieces: list[Piece]) -> Message:
 def _weights(pieces: list[Piece], turn: Turn) -> Message:
     """The keys by which a message says how its pieces count. The turn's own weight is also that of its stop token."""
     if not any(piece.is_trained for piece in pieces):
-        return {"weight": 0}
+        return {"weight": 0 if pieces or turn.weight == 1 else _plain(turn.weight)}
     of_kind = {kind: {each.weight for each in pieces if each.kind == kind} for kind in ("text", "reasoning", "call")}
     own = turn.weight
     if of_kind["call"] - {own} or len(of_kind["reasoning"]) > 1:

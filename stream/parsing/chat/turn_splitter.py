@@ -14,7 +14,7 @@ from stream.parsing.chat.turn import ANSWER_ROLES, Piece, Turn
 from stream.parsing.fields import first_key, number_as_text, refuse_media, unused, wrong_type
 from stream.parsing.ignored_fields import Ignored, either_of, present
 from stream.parsing.nested_json import plain_copy, unpacked
-from stream.parsing.switches import Switch, cut_by_ranges, take_switches
+from stream.parsing.switches import Switch, cut_by_ranges, read_switch, take_switches
 
 # LLaMA-Factory lets the text of a call turn hold reasoning, and tags around each call.
 _TAGGED_CALLS = re.compile(r"\s*(?:<think>(?P<thought>.*?)</think>\s*)?(?P<calls>.*)", re.DOTALL)
@@ -109,6 +109,8 @@ class _Splitter:
         rest = present(stored, self._ignored)
         refuse_media(rest)
         weight = self._weight(rest)
+        if (own := spellings.REASONING_WEIGHT_KEY) in rest:
+            rest[own] = weight * read_switch(own, rest[own], weighs=self._weighs).weight
         thoughts, said, calls = self._reasoning(rest), self._content(rest, role), self._calls(rest)
         if results := self._results(rest):
             said, calls = [*calls, *results, *(piece for piece in said if piece.value)], []

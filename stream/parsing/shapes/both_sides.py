@@ -4,15 +4,20 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from stream.errors import BadRecord, excerpt, unless_ignored
 from stream.model.records import Chat, Completion, Pair
 from stream.parsing import spellings
 from stream.parsing.chat.turn_splitter import plain_messages
-from stream.parsing.fields import Record, first_key
+from stream.parsing.fields import Record, first_key, unused
+from stream.parsing.shapes.loose_names import may_name_reasoning
 from stream.parsing.shapes.reader import Parsed
 from stream.parsing.switches import weight_of
 
 _LARGEST_MARGIN = 1e38
+# What becomes of these depends on whether an answer has their text.
+_HELD_AGAINST_ANSWERS = frozenset((*spellings.CONTEXT_KEYS, *spellings.REASONING_KEYS, "instructions"))
 
 
 def read_pair(record: Record, read_chosen: Callable[[Record], Parsed], ignored: frozenset[str]) -> Pair:
@@ -23,16 +28,36 @@ def read_pair(record: Record, read_chosen: Callable[[Record], Parsed], ignored: 
     good, bad = (first_key(fields, keys) for keys in (spellings.CHOSEN_KEYS, spellings.REJECTED_KEYS))
     if bad is None or not all(isinstance(fields[key], str | list | dict) for key in filter(None, (good, bad))):
         raise BadRecord("missing-field", "it has no chosen answer with a 'rejected' one; pack such records apart")
+    for key in fields:
+        if key.startswith(("chosen_", "rejected_")) and may_name_reasoning(key) and fields[key]:
+            raise unused(key, "may be an answer's reasoning; work it into that with --prepare")
     chosen = read_chosen(record)
-    if good and not ignored and (twin := _twin(chosen, record[good], record[bad])):
+    is_usual = not ignored and _HELD_AGAINST_ANSWERS.isdisjoint(fields)
+    if good and is_usual and (twin := _twin(chosen, record[good], record[bad])):
         return Pair(chosen, twin, _margin(fields))
     # With no field for it, the chosen answer is the record's own.
-    swapped = record | {good or spellings.CHOSEN_KEYS[0]: record[bad], bad: good and record[good]}
-    rejected = read_chosen(swapped)
+    stand_in = good or next(key for key in spellings.CHOSEN_KEYS if key not in ignored)
+    try:
+        rejected = read_chosen(record | {stand_in: record[bad], bad: good and record[good]})
+    except BadRecord as error:
+        detail = error.detail.replace(repr(stand_in), repr(bad)).replace(f"fields {stand_in}", f"fields {bad}")
+        raise BadRecord(error.reason, detail, fault=error.fault) from None
+    if isinstance(chosen, Chat) and isinstance(rejected, Chat):
+        chosen, rejected = _from_where_they_part(chosen, rejected)
     if _prompt_of(chosen) is None or _prompt_of(chosen) != _prompt_of(rejected):
         advice = "give them one prompt with --prepare, or pass --on-error skip"
         raise BadRecord("prompts-differ", f"its two answers do not follow one and the same prompt; {advice}")
     return Pair(chosen, rejected, _margin(fields))
+
+
+def _from_where_they_part(one: Chat, other: Chat) -> tuple[Chat, Chat]:
+    """The steps of a tool loop that both sides share belong to the prompt."""
+    start, last = max(one.prompt_turns, other.prompt_turns), min(len(one.messages), len(other.messages)) - 1
+    for turn in range(last, start - 1, -1):
+        are_answers = one.messages[turn]["role"] == other.messages[turn]["role"] == "assistant"
+        if are_answers and one.messages[:turn] == other.messages[:turn]:
+            return replace(one, prompt_turns=turn), replace(other, prompt_turns=turn)
+    return one, other
 
 
 def _twin(chosen: Parsed, good: Any, bad: Any) -> Chat | None:

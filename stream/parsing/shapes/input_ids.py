@@ -18,7 +18,8 @@ MASK_KEYS = ("loss_mask", "completion_mask", "assistant_masks", "attention_mask"
 
 class IdsReader(ShapeReader):
     def read(self, record: Record, met: set[str]) -> Tokens:
-        return read_input_ids(record)
+        is_unweighted = "loss_weights" in (self._settings.ignore_fields or ())
+        return read_input_ids(record | {"loss_weights": None} if is_unweighted else record)
 
 
 def has_mask(record: Record) -> bool:
