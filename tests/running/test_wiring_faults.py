@@ -186,3 +186,15 @@ def test_listing_a_reader_decodes_each_row_once(tmp_path, monkeypatch):
     made, make = [], stream.Bin.__init__
     monkeypatch.setattr(stream.Bin, "__init__", lambda *fields, **named: made.append(make(*fields, **named)))
     assert len(list(stream.BinReader(tmp_path / "out.jsonl"))) == len(made) == 3
+
+
+def test_masks_that_a_transform_adds_later_stop_the_run_or_are_in_every_row(tmp_path):
+    def masked(batch):
+        return batch.map(lambda text: text if text == "a" else stream.Completion(text, "!"))
+
+    records, output = [{"text": "a"}, {"text": "b"}], tmp_path / "out.jsonl"
+    options = BYTES | {"transform": masked, "max_sequences": 1}
+    with pytest.raises(stream.DataError, match="the first record had no mask"):
+        stream.pack_to_file_sync(records, output, **options)
+    stream.pack_to_file_sync(records, output, labels=True, **options)
+    assert [line.count('"labels"') for line in output.read_text().splitlines()] == [1, 1]
