@@ -135,19 +135,23 @@ class Budget:
             return None
         sources = range(len(self._shares))
         supplies = [self._supply(source) for source in sources]
+        weights = [share.weight or 1 for share in self._shares]
         if used_up is None:
-            scarcest = min(sources, key=lambda source: supplies[source].most / (self._shares[source].weight or 1))
-            run_tokens = supplies[scarcest].most / (self._shares[scarcest].weight or 1)
+            scarcest = min(sources, key=lambda source: supplies[source].most / weights[source])
+            likely, most = (each / weights[scarcest] for each in supplies[scarcest])
         else:
-            scarcest, run_tokens = used_up, sum(self._taken)
-        used = offered = 0.0
-        for share, supply in zip(self._shares, supplies, strict=True):
-            if (supply.most if used_up is None else supply.likely) < math.inf:
-                distinct = supply.likely / max(share.epochs, 1)
-                used, offered = used + min(distinct, run_tokens * (share.weight or 1)), offered + distinct
-        if used >= _LEAST_USED * offered:
+            scarcest, likely, most = used_up, sum(self._taken), sum(self._taken)
+        known = [
+            each for each in sources if (supplies[each].most if used_up is None else supplies[each].likely) < math.inf
+        ]
+        distinct = {each: supplies[each].likely / max(self._shares[each].epochs, 1) for each in known}
+
+        def used(run_tokens: float) -> float:
+            return sum(min(tokens, run_tokens * weights[each]) for each, tokens in distinct.items())
+
+        if used(most) >= _LEAST_USED * (offered := sum(distinct.values())):
             return None
-        cause = f"these weights leave out about {1 - used / offered:.0%} of the data{self._place}"
+        cause = f"these weights leave out about {1 - used(likely) / offered:.0%} of the data{self._place}"
         end = f"since the run ends when source {self._shares[scarcest].name!r} is used up"
         advice = "raise its epochs, lower its weight, or ask for a part with --max-tokens or --take sample"
         return DataError(f"{cause}, {end}; {advice}")
