@@ -51,6 +51,7 @@ def mixed(folder: str) -> Result:
     for link in links.values():
         link.symlink_to(Path(folder).absolute())
     mix = stream.BinMix(links, [stream.Phase(weights, bins=len(data))])
+    _seconds(lambda: [each[index] for each in (data, mix) for index in range(-100, 0)])  # This opens the sources.
     orders, seconds = [iter(stream.BinSampler(each)) for each in (data, mix)], [0.0, 0.0]
     for _ in range(len(data) // 500):
         for number, each in enumerate((data, mix)):

@@ -87,7 +87,9 @@ class BinDataset:
     def __getitem__(self, index: SupportsIndex) -> Bin:
         if not -len(self) <= (place := operator.index(index)) < len(self):
             raise IndexError(f"there is no bin {place} among {len(self)}")
-        place %= len(self)
+        return self._bin(place % len(self))
+
+    def _bin(self, place: int) -> Bin:
         number, rows = self._stretches[stretch := bisect_right(self._starts, place) - 1]
         row, last = rows[place - self._starts[stretch]], self._held.last
         if last is None or last[0] != number or row not in last[1].rows:

@@ -132,7 +132,7 @@ class BinMix:
 
     def __getitem__(self, index: SupportsIndex) -> Bin:
         source, cursor = self._turn_at(index)
-        return source.data[source.number_at(cursor)]
+        return source.data._bin(source.number_at(cursor))
 
     def source_of(self, index: SupportsIndex) -> str:
         """The name of the source that gives `mix[index]`."""
@@ -149,7 +149,7 @@ class BinMix:
         place %= self._bins
         stretch = self._stretches[bisect_right(self._starts, place) - 1]
         name, turn = stretch.turns.at(place - stretch.start)
-        return self._sources[name], stretch.cursors[name] + turn
+        return self._sources[name], stretch.cursors.get(name, 0) + turn
 
     @property
     def validation(self) -> dict[str, BinDataset]:

@@ -32,6 +32,8 @@ class Sample(msgspec.Struct):
     # The bytes of all records, and the sum of their squares. Estimates, until a round has been through every file.
     bytes_total: int
     squares_total: float = 0.0
+    # Those beyond what the rounds that have ended stand for. They may be a few huge records.
+    bytes_unseen: float = 0.0
     # Of the records that were taken: their bytes, their tokens, and the sum of the squares of those.
     bytes_taken: int = 0
     tokens: int = 0
@@ -54,6 +56,10 @@ class Sample(msgspec.Struct):
     def epoch_tokens(self) -> float:
         """An estimate, by bytes. They also show the few huge records that the sample may have missed so far."""
         return self.tokens * self.bytes_total / max(self.bytes_taken, 1)
+
+    def end_round(self, bytes_total: int, squares_total: float) -> None:
+        self.bytes_total, self.squares_total = bytes_total, squares_total
+        self.bytes_unseen = max(bytes_total - self.bytes_taken / self.stop, 0.0)
 
     def count(self, tokens: int, size: int) -> None:
         self.bytes_taken += size

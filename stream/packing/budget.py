@@ -56,7 +56,7 @@ class Budget:
         """Moves the source's sample on to its next round."""
         share = self._shares[source]
         assert share.sample
-        share.sample.bytes_total, share.sample.squares_total = sizes
+        share.sample.end_round(*sizes)
         if failure := self._shortfall(source, self._supply(source)) or self._waste():
             return failure
         growth, more_doubt = self._growth(source)
@@ -100,9 +100,8 @@ class Budget:
         likely = sample.epoch_tokens
         if not sample.squares_total or sample.doubt > _MOST_DOUBT:  # No round has ended, or it showed too little.
             return _Supply(likely * epochs)
-        # Bytes beyond those that the sample stands for may be a few huge records, with a token for each.
-        unseen = max(sample.bytes_total - sample.bytes_taken / sample.stop, 0)
-        return _Supply(likely * epochs, (likely * (1 + sample.doubt) + unseen) * epochs * _MARGIN)
+        # A byte is at most a token.
+        return _Supply(likely * epochs, (likely * (1 + sample.doubt) + sample.bytes_unseen) * epochs * _MARGIN)
 
     def _shortfall(self, source: int, supply: _Supply) -> DataError | None:
         if not self._is_weighted:

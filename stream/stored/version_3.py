@@ -79,6 +79,7 @@ class Sample(Struct):
     file_bytes: int
     bytes_total: int
     squares_total: float
+    bytes_unseen: float
     bytes_taken: int
     tokens: int
     squares: float

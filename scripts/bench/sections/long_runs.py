@@ -77,7 +77,9 @@ def recipes(bench: Bench) -> None:
                 else shlex.quote(str(bench.work / f"1-0{suffix}"))
             )
             contenders.append(
-                Contender(f"{len(weights)} {suffix}", bench.pack("-o out.bin --max-tokens 40M", file=given))
+                Contender(
+                    f"{len(weights)} {suffix}", bench.pack("-o out.bin --max-tokens 40M --take start", file=given)
+                )
             )
     for _ in range(bench.arguments.rounds):
         for each in contenders:
