@@ -33,8 +33,9 @@ def summary(stats: Stats, settings: Settings, seconds: float, shards: int) -> st
     size = (
         f"of {settings.pack_size:,}, fill {stats.fill:.2%}" if settings.pack_size else "documents, each a whole record"
     )
-    # Each shard's last bin is partly empty however well the others are filled.
-    whole_bins = stats.bins - shards * (1 + bool(stats.bins_held_out))
+    # The last bin of each shard, split and held-out source is partly empty however well the others are filled.
+    held_out_sources = sum(bool(each.records_held_out) for each in stats.by_source.values())
+    whole_bins = stats.bins - shards * (1 + (held_out_sources or bool(stats.bins_held_out)))
     is_poor = stats.slots_used < _POOR_FILL * whole_bins * (settings.pack_size or 0)
     lines.append(f"bins     {stats.bins:,} {size}" + f"; for more, {_fill_advice(settings)}" * is_poor)
     lines.append(f"time     {seconds:.1f} s" + (f", engine {stats.engine}" if stats.engine else ""))
