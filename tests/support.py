@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -77,6 +78,11 @@ def texts_of(source, **options):
     """The texts that `source` holds, in order, by way of the whole pipeline."""
     bins = stream.pack(source, **{"tokenizer": "bytes", "pack_size": 1 << 22, "strategy": "sequential"} | options)
     return [bytes(ids[:-1]).decode() for ids in sequences(bins)]
+
+
+def files_in(folder, pattern="**/*"):
+    """The bytes of each, by its name within the folder."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).glob(pattern) if path.is_file()}
 
 
 def wait_until(condition):

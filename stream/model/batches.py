@@ -1,7 +1,7 @@
 """The unit that stages hand on: consecutive records of one input, with those that were left out."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
@@ -205,6 +205,9 @@ class Batch(Generic[Record]):
                 lines.append(line)
                 records.append(result)
         return self.holding(records, lines=lines, rejects=rejects)
+
+
+Step = Callable[[Batch[Any]], Iterable[Batch[Any]]]
 
 
 def source_number(batch: Batch[Any]) -> int:

@@ -12,6 +12,7 @@ LARGEST_WEIGHT = 1e9
 WEIGH_IT, ROUND_IT = "start anew with --loss-weights data", "round it with --prepare"
 _WORDS = {"true": 1.0, "false": 0.0}
 _SWITCH_KEYS = frozenset((*spellings.SWITCHES, spellings.INVERTED_SWITCH))
+_SWITCH_AND_WEIGHT_KEYS = _SWITCH_KEYS.union(spellings.WEIGHT_KEYS)
 
 
 class Switch(NamedTuple):
@@ -57,7 +58,7 @@ def read_switch(key: str, value: object, *, weighs: bool = False) -> Switch:
 
 def take_switches(holder: dict[str, Any], *, weighs: bool = False) -> list[Switch]:
     """Remove the switches of a turn or a part, and give them."""
-    known = _SWITCH_KEYS.union(spellings.WEIGHT_KEYS) if weighs else _SWITCH_KEYS
+    known = _SWITCH_AND_WEIGHT_KEYS if weighs else _SWITCH_KEYS
     keys = [key for key in holder if key in known or _is_rating(key, holder[key])]
     return [read_switch(key, holder.pop(key), weighs=weighs) for key in keys]
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from stream.errors import DataError, ResumeError, SettingsError, printable
 from stream.model.positions import InputPosition
-from stream.reading.checksums import HEAD_RECORDS, Head, checksum, columns_agree
+from stream.reading.checksums import OPENING_RECORDS, Head, columns_agree, opening_checksums
 from stream.reading.frame_source import FrameSource
 from stream.reading.raw_records import Frames, Raw
 from stream.reading.shards import listing_of
@@ -132,12 +132,11 @@ def _traits(file: Input | InputPosition) -> list[Hashable]:
 
 
 def _opening_of(each: Input, source: FrameSource) -> tuple[int | None, Head]:
-    """The checksum of its first record, and its head. The run itself reports any fault."""
+    """The run itself reports any fault."""
     records: list[Raw] = []
     with suppress(DataError), closing(source.frames(each)) as stream:
-        # A table's titles are no part of its head.
-        records.extend(islice((record for frames in stream for record in frames.records), 2 * HEAD_RECORDS))
-    return checksum(records[:1]) if records else None, Head(records)
+        records.extend(islice((record for frames in stream for record in frames.records), OPENING_RECORDS))
+    return opening_checksums(records)
 
 
 def _positions_in(each: Input, lines: list[int], source: FrameSource) -> dict[int, InputPosition]:

@@ -11,6 +11,8 @@ from stream.reading.raw_records import Raw
 
 # Files that only share a header differ within so many records.
 HEAD_RECORDS = 16
+# How many to read for `opening_checksums`, since a table's titles are no part of its head.
+OPENING_RECORDS = 2 * HEAD_RECORDS
 
 
 def checksum(records: list[Raw], crc: int = 0) -> int:
@@ -60,6 +62,11 @@ class Head:
     @property
     def crc(self) -> int | None:
         return self.telling[-1] if self.telling else None
+
+
+def opening_checksums(records: list[Raw]) -> tuple[int | None, Head]:
+    """Of an input that begins with these: the checksum of its first record, and its head."""
+    return checksum(records[:1]) if records else None, Head(records)
 
 
 def _crc(data: bytes, crc: int) -> int:

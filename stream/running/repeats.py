@@ -9,9 +9,7 @@ from functools import cache
 from typing import Any
 
 from stream.errors import BadRecord, SettingsError
-from stream.model.batches import Batch
-
-Step = Callable[[Batch[Any]], Iterable[Batch[Any]]]
+from stream.model.batches import Batch, Step
 
 _SAMPLE_RECORDS = 16
 

@@ -9,14 +9,14 @@ from contextlib import AbstractContextManager, aclosing, closing
 from typing import TYPE_CHECKING, Any, Protocol
 
 from stream.errors import Stopped
-from stream.model.batches import Batch
+from stream.model.batches import Batch, Step
 from stream.model.records import Sequence
 from stream.reading.packed import as_json
 from stream.running.host import Host
 from stream.running.pump import StageThread, Stream, has_waiting, with_waiting
 from stream.running.run import Run
 from stream.running.state import State
-from stream.running.steps import Outcome, Step, outcome_of, through
+from stream.running.steps import Outcome, outcome_of, through
 from stream.running.warnings import Warnings
 from stream.settings import StageName
 from stream.threads import Call

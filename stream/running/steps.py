@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from stream.errors import SettingsError
 from stream.formats import layout_for, room_for
-from stream.model.batches import Batch, Origin, source_number
+from stream.model.batches import Batch, Origin, Step, source_number
 from stream.parsing.kept_fields import with_sources
 from stream.parsing.normalizer import Normalizer
 from stream.parsing.parser import Parser, opening_of
@@ -23,7 +23,6 @@ from stream.tokenizer.template_files import read_templates
 if TYPE_CHECKING:
     from stream.tokenizer.tokenizer import Tokenizer
 
-Step = Callable[[Batch[Any]], Iterable[Batch[Any]]]
 # Some batches, and any failure after them. What came before a failure is packed before that is reported.
 Outcome = tuple[list[Batch[Any]], BaseException | None]
 

@@ -30,8 +30,13 @@ _NEEDS = {
     "template_vars": {"chat"},
     "template_date": {"chat"},
 }
-_TRAIN_ON_NEEDS = {"assistant": set(), "last": {"chat"}, "all": {"completion", "chat"}, "chosen": {"preference"}}
-_TRAIN_ON_NEEDS["pairs"] = set()  # Any other record is a bad one.
+_TRAIN_ON_NEEDS = {
+    "assistant": set(),
+    "last": {"chat"},
+    "all": {"completion", "chat"},
+    "chosen": {"preference"},
+    "pairs": set(),  # Any other record is a bad one.
+}
 
 
 class Warnings:

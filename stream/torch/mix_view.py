@@ -10,7 +10,7 @@ datasets: Any = import_extra("datasets", "datasets")
 
 class MixView(datasets.Dataset):  # type: ignore[misc]
     def __len__(self) -> int:
-        if mix := getattr(self, "viewed", None):
+        if (mix := getattr(self, "viewed", None)) is not None:
             mix._refuse_shuffler(sys._getframe().f_back)
         return int(super().__len__())
 

@@ -87,7 +87,7 @@ class TrainerMixin(TokenLoss):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and (mix := mix_in(self.train_dataset)) is not None:
-            used = mix.tokens_used((self.state.global_step - self._lag) * self._global_batch)
+            used = mix.tokens_used(self.state.global_step * self._global_batch)
             logs |= {f"tokens_{name}": tokens for name, tokens in used.items()}
         super().log(logs, *args, **kwargs)
 

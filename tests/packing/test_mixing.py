@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from inside_kit import FolderRun, Stopped, faults_in, read_in_batches_of
-from support import jsonl, rows, sequences
+from support import files_in, jsonl, rows, sequences
 
 import stream
 from stream import Recipe, RecipeSource
@@ -180,8 +180,7 @@ def untidy(weighted):
 
 
 def contents(folder):
-    files = {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-    return files | {"rejects": Path("rejects.jsonl").read_bytes()}
+    return files_in(folder) | {"rejects": Path("rejects.jsonl").read_bytes()}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import zstandard
 from inside_kit import FolderRun, Stopped, faults_in, read_in_batches_of
-from support import jsonl, rows, run, sequences
+from support import files_in, jsonl, rows, run, sequences
 
 import stream
 from stream import Recipe, RecipeSource
@@ -184,9 +184,6 @@ def test_lengths_are_those_of_the_whole_source():
 
 @pytest.mark.parametrize(("files", "reserve"), [(1, 0), (3, 3000), (400, 1 << 20)])
 def test_stops_batches_and_the_reserve_change_no_byte(files, reserve, monkeypatch):
-    def contents(folder):
-        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
-
     options = {"pack_size": 64, "part_bins": 10, "max_tokens": sum(sorted_source(files, 1200)) // 4, "validation": 0.1}
     stream.pack_to_folder_sync("in", "whole", **options)
     monkeypatch.setattr("stream.reading.sampling._RESERVE_BYTES", reserve)
@@ -197,7 +194,7 @@ def test_stops_batches_and_the_reserve_change_no_byte(files, reserve, monkeypatc
             break
         except Stopped:
             pass
-    assert stops > 5 and contents("out") == contents("whole")
+    assert stops > 5 and files_in("out", "*") == files_in("whole", "*")
 
 
 def test_a_saved_state_goes_on_and_other_records_are_refused():

@@ -17,7 +17,7 @@ import pytest
 import zstandard
 from folder_kit import FORMATS, edit, flags
 from inside_kit import Stopped, faults_in, read_in_batches_of
-from support import jsonl, rows, run, sequences, started, wait_until
+from support import files_in, jsonl, rows, run, sequences, started, wait_until
 
 import stream
 from stream import DataError, ResumeError, SettingsError
@@ -69,7 +69,7 @@ def packed(out="out", **options):
 
 
 def files(pattern="**/*", out="out"):
-    return {str(path.relative_to(out)): path.read_bytes() for path in Path(out).glob(pattern) if path.is_file()}
+    return files_in(out, pattern)
 
 
 def untouched(pattern="**/*", out="out"):

@@ -6,17 +6,13 @@ from pathlib import Path
 import pytest
 from folder_kit import interrupted, pack
 from inside_kit import faults_in
-from support import of_lengths, run, sequences
+from support import files_in, of_lengths, run, sequences
 
 import stream
 
 pytestmark = pytest.mark.usefixtures("folder_inputs")
 
 BRIDGE = {"format": "bridge", "validation": 0.3, "part_bins": 3}
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def repeating(epochs=2):
@@ -29,7 +25,7 @@ def test_bridges_validation_folder_is_resumed_tidied_and_verified():
     stray = Path("out/validation/validation-00099.parquet")
     stray.write_bytes(b"never committed")
     pack(**BRIDGE)
-    assert contents("out") == contents("whole") and not faults_in("out")
+    assert files_in("out") == files_in("whole") and not faults_in("out")
     assert run("verify", "out/validation/validation-00000.parquet").returncode == 0
     stray.touch()
     assert faults_in("out") == [f"{stray}: no manifest lists this part"]

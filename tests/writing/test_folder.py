@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from folder_kit import FORMATS, OPTIONS, edit, flags, interrupted, pack
 from inside_kit import Stopped, faults_in
-from support import jsonl, needs, of_lengths, rows, run, sequences, started, wait_until
+from support import files_in, jsonl, needs, of_lengths, rows, run, sequences, started, wait_until
 
 import stream
 from stream.stored import parts
@@ -22,8 +22,7 @@ pytestmark = pytest.mark.usefixtures("folder_inputs")
 
 
 def contents(folder):
-    files = {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-    return files | {"rejects": Path("rejects.jsonl").read_bytes()}
+    return files_in(folder) | {"rejects": Path("rejects.jsonl").read_bytes()}
 
 
 def stamps(folder):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from folder_kit import FORMATS, flags, interrupted, pack
-from support import of_lengths, run
+from support import files_in, of_lengths, run
 
 import stream
 
@@ -13,8 +13,7 @@ pytestmark = pytest.mark.usefixtures("folder_inputs")
 
 
 def contents(folder="out"):
-    files = [*Path(folder).rglob("*"), Path("rejects.jsonl")]
-    return {str(path).removeprefix(folder): path.read_bytes() for path in files if path.is_file()}
+    return files_in(folder) | files_in(".", "rejects.jsonl")
 
 
 def flip_a_bit(name):

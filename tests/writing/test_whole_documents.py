@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from public_kit import manifest_of, stop_after, to_folder, written
-from support import EOS, run, sequences
+from support import EOS, files_in, run, sequences
 
 import stream
 
@@ -30,10 +30,6 @@ def documents_in(location):
     bins = list(stream.BinReader(location))
     assert all(len(each.seq_lengths) == 1 for each in bins)
     return sequences(bins)
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
 def test_a_file_holds_each_record_whole_and_in_order(caplog):
@@ -61,7 +57,7 @@ def test_stopping_and_resuming_changes_no_byte(part_bins):
         stop_after(count, RECORDS, "out", **options)
     assert not manifest_of("out")["complete"]
     assert to_folder(iter(RECORDS), "out", **options) == unbroken
-    assert contents("out") == contents("whole")
+    assert files_in("out", "*") == files_in("whole", "*")
 
 
 def test_a_pack_size_cannot_be_added_halfway():

@@ -9,7 +9,7 @@ from typing import IO
 
 from stream.errors import DataError, ResumeError, io_errors
 from stream.model.positions import InputPosition
-from stream.reading.checksums import HEAD_RECORDS, Head, checksum
+from stream.reading.checksums import HEAD_RECORDS, OPENING_RECORDS, Head, checksum, opening_checksums
 from stream.reading.following.birth import birth_of
 from stream.reading.following.tail import Tail
 from stream.reading.frame_source import FrameSource
@@ -40,10 +40,7 @@ class Probe:
         self._source = copy.copy(source)  # What is read here is not progress.
 
     def opening(self, path: str, now: InputPosition) -> tuple[int | None, Head]:
-        """The checksum of its first record, and its head."""
-        # A table's titles are no part of its head.
-        records = self._opening(path, now, 2 * HEAD_RECORDS)
-        return checksum(records[:1]) if records else None, Head(records)
+        return opening_checksums(self._opening(path, now, OPENING_RECORDS))
 
     def opens_unlike(self, path: str, now: InputPosition, other: InputPosition) -> bool | None:
         """Whether the file is surely no copy of what the `other` holds now, however much of it is yet to be written."""

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from stream.model.batches import Batch
+from stream.model.batches import Batch, Step
 from stream.reading.packed import PackedSequence
 from stream.running.pump import StageThread, Stream, with_waiting
 from stream.running.run import Run
-from stream.running.steps import Step, outcome_of
+from stream.running.steps import outcome_of
 from stream.running.workers.sizing import Pace, affordable, free_memory, usable_cores
 from stream.threads import Job
 

@@ -13,9 +13,9 @@ from logging.handlers import BufferingHandler
 from typing import Any
 
 from stream.errors import StreamError, speak_of_flags
-from stream.model.batches import Batch
+from stream.model.batches import Batch, Step
 from stream.running.host import tune_process
-from stream.running.steps import Step, Steps, through
+from stream.running.steps import Steps, through
 from stream.running.tokenizer import Identity, identity_of
 from stream.running.workers.slots import Slot
 from stream.running.workers.trials import Trials
