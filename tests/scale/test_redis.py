@@ -82,10 +82,10 @@ def port(tmp_path):
 
 @pytest.mark.parametrize("protocol", [2, 3])
 def test_the_example_in_the_docs_packs_and_acknowledges(port, tmp_path, monkeypatch, protocol):
-    page = (Path(__file__).parents[2] / "docs/long-runs.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/feeds.md").read_text()
     [example] = [block for block in re.findall(r"(?s)```python\n(.*?)```", page) if "redis" in block]
     example = example.replace('"./model"', '"bytes"').replace("max_wait=60", "max_wait=0")
-    code = compile(example, "long-runs.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    code = compile(example, "feeds.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     monkeypatch.chdir(tmp_path)
 
     async def until_acknowledged(*texts):
