@@ -1,6 +1,7 @@
 """The tokenize stage: records of any shape become sequences of ids."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
@@ -62,7 +63,16 @@ class Encoder:
 
         return ChatEncoder(self._tokenizer, self._settings, Room(LARGEST_ID))
 
-    def __call__(self, batch: Batch[Any]) -> Iterator[Batch[Sequence]]:
+    def texts_together(self, batches: list[Batch[Any]]) -> list[Encoded | None]:
+        """If they hold only texts, each batch's part of one call of the engine. A call costs more than a page does."""
+        texts = [record for batch in batches for record in batch.records]
+        if len(batches) > 1 and set(map(type, texts)) == {str}:
+            with suppress(SettingsError):  # A batch raises it in its turn.
+                return list(self._texts.encode(texts).parted([len(batch.records) for batch in batches]))
+        return [None] * len(batches)
+
+    def __call__(self, batch: Batch[Any], texts: Encoded | None = None) -> Iterator[Batch[Sequence]]:
+        """`texts` is the batch's part of `texts_together`."""
         results: Any = [None] * len(batch.records)
         notes, met, ends = list(batch.notes), set(batch.met), None
         vocabulary = self._loaded.vocabulary if self._loaded else batch.vocabulary  # Packed inputs bring their own.
@@ -75,7 +85,11 @@ class Encoder:
             if len(kinds) > 1:
                 places = [place for place in places if type(records[place]) is kind]
                 records, lines = [records[place] for place in places], [lines[place] for place in places]
-            encoded = self._encode(kind, records, vocabulary, met)
+            if texts and kind is str:
+                encoded = texts
+                met.add("text")
+            else:
+                encoded = self._encode(kind, records, vocabulary, met)
             ends = ends or encoded.ends
             notes += [(lines[place], counter, amount) for place, counter, amount in encoded.counts]
             if len(kinds) == 1:

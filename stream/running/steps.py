@@ -1,10 +1,9 @@
 """The steps between reading and packing. Each depends on its batch alone, so a thread or a worker can run it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from stream.errors import SettingsError
 from stream.formats import layout_for, room_for
@@ -21,10 +20,22 @@ from stream.settings import Settings, Shape, flag
 from stream.tokenizer.template_files import read_templates
 
 if TYPE_CHECKING:
+    from stream.encoding.encoder import Encoder
     from stream.tokenizer.tokenizer import Tokenizer
 
 # Some batches, and any failure after them. What came before a failure is packed before that is reported.
 Outcome = tuple[list[Batch[Any]], BaseException | None]
+Made = TypeVar("Made")
+
+
+@dataclass(frozen=True)
+class Joint:
+    """A step that gives the same results for less, if it is shown all the batches that are waiting."""
+
+    together: Callable[[Iterable[Batch[Any]]], Iterator[Batch[Any]]]
+
+    def __call__(self, batch: Batch[Any]) -> Iterator[Batch[Any]]:
+        return self.together([batch])
 
 
 @dataclass(frozen=True)
@@ -55,28 +66,34 @@ class Steps:
         import stream.model.bins  # noqa: F401 (NumPy loads while the tokenizer does)
         from stream.encoding.encoder import Encoder
 
-        def step(settings: Settings) -> Step:
-            encoder = Encoder(settings, tokenizer, room)
-            return lambda batch: encoder(with_held_out(batch, settings))
-
         tokenizer, room = self.tokenizer(), room_for(self.settings)
-        return self._for_each(step)
+        encoders = self._made(lambda settings: Encoder(settings, tokenizer, room))
+        hold_out = self._for_each(lambda settings: lambda batch: [with_held_out(batch, settings)])
+        return Joint(partial(_tokenized, hold_out, list(encoders.items())))
 
     def fit(self) -> Step:
         from stream.packing.fitting import Fitter
 
         return self._for_each(partial(Fitter, layout=layout_for(self.settings)))
 
+    def _made(self, make: Callable[[Settings], Made]) -> dict[str, Made]:
+        """One for each source. Those with equal settings share it."""
+        made: dict[str, Made] = {}
+        for name, settings in self.sources.items():
+            try:
+                like = next((made[other] for other in made if self.sources[other] == settings), None)
+                made[name] = like or make(settings)
+            except SettingsError as error:
+                _name_source(error, name)
+                raise
+        return made
+
     def _for_each(self, make: Callable[[Settings], Step], option: str = "") -> Step:
-        """A step that takes each batch through its own source's. Sources with equal settings share one.
+        """A step that takes each batch through its own source's.
 
         It calls the user's function that is given as `option`, if there is one.
         """
-        steps: dict[str, Step] = {}
-        for name, settings in self.sources.items():
-            with _naming(name):
-                like = next((steps[other] for other in steps if self.sources[other] == settings), None)
-                steps[name] = like or make(settings)
+        steps = self._made(make)
         for name, settings in self.sources.items():
             if option in settings.functions and (occasion := self.breaks.get(name)):
                 twin = partial(make, with_fresh_function(settings))
@@ -107,7 +124,7 @@ class Shapes:
 
 def through(steps: Iterable[Step], batches: Iterable[Batch[Any]]) -> Iterator[Batch[Any]]:
     for step in steps:
-        batches = _each(step, batches)
+        batches = step.together(batches) if isinstance(step, Joint) else _each(step, batches)
     return iter(batches)
 
 
@@ -149,22 +166,33 @@ def _transformed(batch: Batch[Any], transform: Any) -> Batch[Any]:
     return changed.changed(progress=batch.progress)
 
 
-def _by_source(steps: list[tuple[str, Step]], batch: Batch[Any]) -> Iterator[Batch[Any]]:
+def _tokenized(
+    hold_out: Step, encoders: "list[tuple[str, Encoder]]", batches: Iterable[Batch[Any]]
+) -> Iterator[Batch[Any]]:
+    ready, error = outcome_of([hold_out], batches)
+    by_encoder: dict[Encoder, list[Batch[Any]]] = {}
+    for batch in ready:
+        by_encoder.setdefault(encoders[source_number(batch)][1], []).append(batch)
+    texts = {encoder: iter(encoder.texts_together(own)) for encoder, own in by_encoder.items()}
+    for batch in ready:
+        yield from _by_source(encoders, batch, next(texts[encoders[source_number(batch)][1]]))
+    if error is not None:
+        raise error
+
+
+def _by_source(steps: list[tuple[str, Any]], batch: Batch[Any], *arguments: Any) -> Iterator[Batch[Any]]:
     name, step = steps[source_number(batch)]
     try:
-        with _naming(name):
-            yield from step(batch)
+        yield from step(batch, *arguments)
+    except SettingsError as error:
+        _name_source(error, name)
+        raise
     except Exception as error:
-        if batch.origin is None or isinstance(error, SettingsError):
+        if batch.origin is None:
             raise
         yield Batch("", origin=Origin(batch.origin.source, is_end=True, failure=error))
 
 
-@contextmanager
-def _naming(source: str) -> Iterator[None]:
-    try:
-        yield
-    except SettingsError as error:
-        if source:
-            error.args = (f"source {source!r}: {error}",)
-        raise
+def _name_source(error: SettingsError, source: str) -> None:
+    if source:
+        error.args = (f"source {source!r}: {error}",)
