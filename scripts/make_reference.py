@@ -24,7 +24,7 @@ API_TOPICS = {
 }
 # These members are for the package's own use. Of the classes that are named alone, so are all.
 INTERNAL = {
-    *("Settings", "Options", "SourceOptions", "Recipe.settings", "RecipeSource.settings"),
+    *("Settings", "Options", "Recipe.settings", "RecipeSource.settings"),
     *("Batch.holding", "Batch.changed", "Batch.settle", "Batch.before", "Batch.since", "SourceStats.end_epochs"),
     *(f"Batch.{name}" for name in ("notes", "weight", "vocabulary", "progress", "met", "ends", "masked", "origin")),
     *("Batch.held_out", "Batch.sources", "Bins.flushed", "Bins.inputs", "Bins.held_out_of", "Sequence.tied"),

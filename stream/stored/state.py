@@ -48,6 +48,7 @@ class Ledger(msgspec.Struct, kw_only=True):
     layout: RowLayout
     stats: Stats
     plan: Division
+    # The inputs may grow.
     followed: bool
     inputs: list[InputPosition]
     # The input on which the run last failed. It may be repaired past the last record packed.
@@ -63,7 +64,10 @@ class Ledger(msgspec.Struct, kw_only=True):
 
 
 class Buffers(PackerState, kw_only=True):
-    """The sequences that have been read and not yet handed over, and the length of the list of rejects."""
+    """The sequences that have been read and not yet handed over, and the length of the list of rejects.
+
+    Open bins are stored as they are. To emit them for a checkpoint would make the output depend on when it was taken.
+    """
 
     rejects_bytes: int
 

@@ -2,6 +2,18 @@
 
 The run's own structs have fields of the same names, and are converted to these on their way out and back. The file of
 buffers is that of version 2.
+
+The comments on those structs say what each key means: `state.Ledger`, `Part`, `Manifest` and `Checkpoint` in `manifest`,
+and in `model/`, `InputPosition`, `RowLayout` and `Sample`. An input's checksums are CRC-32s of its records.
+
+A shard's private folder has the `lock`, and until the run is complete:
+
+    checkpoint.json        `format_version`, the `checkpoint`, and the `sha256` of the latter's text
+    buffers-<hash>.bin     the open bins, the shuffle buffer, and complete bins that are in no part yet
+    journal-<hash>.json    commits that the manifest does not show yet
+    sightings.json         followed files that have been read since the last commit
+
+A `State` is what `state_dict()` gives. It has the same buffers within it, with their bytes in base64.
 """
 
 from typing import Any

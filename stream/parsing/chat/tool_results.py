@@ -13,7 +13,10 @@ _MADE_ID = re.compile("Call[0-9a-f]{5}")
 
 
 def tie_results(messages: list[Message], *, by_id: bool) -> list[Message]:
-    """Give each call an id, and each result the id, the name and the place of its call."""
+    """Give each call an id, and each result the id, the name and the place of its call.
+
+    A result belongs to its call by id, else by name, else by order.
+    """
     calls = [call for message in messages for call in message.get("tool_calls", ())]
     if not calls:
         return messages
