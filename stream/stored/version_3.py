@@ -3,8 +3,8 @@
 The run's own structs have fields of the same names, and are converted to these on their way out and back. The file of
 buffers is that of version 2.
 
-The comments on those structs say what each key means: `state.Ledger`, `Part`, `Manifest` and `Checkpoint` in `manifest`,
-and in `model/`, `InputPosition`, `RowLayout` and `Sample`. An input's checksums are CRC-32s of its records.
+The run's structs say what each key means. They are `Ledger` in `state.py`; `Part`, `Manifest` and `Checkpoint` in
+`manifest.py`; and `InputPosition`, `RowLayout` and `Sample` in `model/`. An input's checksums are CRC-32s.
 
 A shard's private folder has the `lock`, and until the run is complete:
 
