@@ -15,6 +15,7 @@ from typing import Any
 
 import click
 
+from stream.cli.next_steps import next_steps
 from stream.cli.summary import summary
 from stream.errors import SettingsError, Stopped, io_errors
 from stream.model.stats import Stats
@@ -84,6 +85,7 @@ def run_pack(
                 Path(stats).write_text(json.dumps(result.to_dict(), indent=1) + "\n")
         if not quiet:
             click.echo(summary(result, settings, time.monotonic() - began, shards), err=True)
+            click.echo("" if status else next_steps(settings, output, out_dir), err=True, nl=False)
     raise click.exceptions.Exit(status)
 
 
