@@ -1,4 +1,4 @@
-"""Compiles the bin manager's core into the wheel with mypyc, from the same Python source, and one file of C.
+"""Compiles the bin manager's core into the wheel with mypyc, from the same Python source, and two files of C.
 
 The build happens in a temporary copy and editable installs skip it, so no compiled module can shadow edited source.
 Without a C compiler the wheel is plain Python.
@@ -14,13 +14,13 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 COMPILED = ["stream/packing/tree.py", "stream/packing/open_bins.py", "stream/packing/placer.py"]
-NATIVE = "stream/formats/native_ints.c"
+NATIVE = ["stream/formats/native_ints.c", "stream/tokenizer/engines/native_bpe.c"]
 SETUP = f"""
 from mypyc.build import mypycify
 from setuptools import Extension, setup
 
 modules = mypycify(["--ignore-missing-imports", *{COMPILED}], debug_level="0", group_name="stream.packing.core")
-modules.append(Extension("stream.formats.native_ints", ["{NATIVE}"]))
+modules += [Extension(path.removesuffix(".c").replace("/", "."), [path]) for path in {NATIVE}]
 setup(name="core", packages=[], ext_modules=modules, script_args=["--quiet", "build_ext", "--inplace"])
 """
 
@@ -32,10 +32,10 @@ class CompileCore(BuildHookInterface):
         if version == "editable":
             return
         self.scratch = Path(tempfile.mkdtemp())
-        for package in ("stream", "stream/packing", "stream/formats"):
+        for package in ("stream", "stream/packing", "stream/formats", "stream/tokenizer", "stream/tokenizer/engines"):
             (self.scratch / package).mkdir()
             (self.scratch / package / "__init__.py").touch()
-        for name in (*COMPILED, NATIVE):
+        for name in (*COMPILED, *NATIVE):
             shutil.copy(Path(self.root, name), self.scratch / name)
         built = subprocess.run([sys.executable, "-c", SETUP], cwd=self.scratch, capture_output=True, text=True)
         if built.returncode:

@@ -10,7 +10,7 @@ from types import ModuleType
 _FLAG = re.compile(
     r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
     r"|(?<![^\s(])(?P<flag>--[a-z][a-z-]*|-o)"
-    r"(?: (?P<value>skip|all|last|chosen|auto|fastokens|sequential|(?<=pass --ignore-fields )\w+(?:\.\w+)?"
+    r"(?: (?P<value>skip|all|last|chosen|auto|fastokens|builtin|sequential|(?<=pass --ignore-fields )\w+(?:\.\w+)?"
     r"|(?<=--overlong )(?:split|truncate|drop)|(?<=--take )(?:sample|start)"
     r"|(?<=--train-on )pairs|(?<=--loss-weights )(?:data|record)"
     r"|(?<=--txt-record )(?:file|line|paragraph)"

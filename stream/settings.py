@@ -21,7 +21,7 @@ Shape = Literal["text", "input_ids", "completion", "alpaca", "messages", "shareg
 Strategy = Literal["top-off", "first-fit", "sequential"]
 FormatName = Literal["jsonl", "parquet", "megatron", "nemo", "bridge"]
 Overlong = Literal["split", "truncate", "drop", "error"]
-EngineName = Literal["auto", "tokenizers", "fastokens"]
+EngineName = Literal["auto", "tokenizers", "fastokens", "builtin"]
 TxtRecord = Literal["file", "line", "paragraph"]
 Take = Literal["sample", "start"]
 OnError = Literal["fail", "skip"]
@@ -175,7 +175,7 @@ class Settings:
         convert=_tokenizer,
         pinned=False,
     )
-    engine: EngineName = option(Topic.TOKENS, "auto", "The library that encodes.", pinned=False)
+    engine: EngineName = option(Topic.TOKENS, "auto", "What encodes.", pinned=False)
 
     prepare: Callable[[dict[str, Any]], Any] | str | None = option(
         Topic.RECORDS,

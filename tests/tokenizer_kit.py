@@ -9,6 +9,11 @@ import stream
 COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
 
+def added(id, content, **flags):
+    off = dict.fromkeys(("special", "single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": id, "content": content, **off, **flags}
+
+
 def reference(definition, texts, parse_special=False):
     loaded = tokenizers.Tokenizer.from_str(definition)
     if COMPILES:

@@ -9,7 +9,7 @@ import numpy as np
 from stream.errors import BadRecord
 from stream.model.records import Chat
 from stream.parsing.token_finder import TokenFinder
-from stream.tokenizer.engines.libraries import TokenizersEngine
+from stream.tokenizer.engines.reference import TokenizersEngine
 from stream.tokenizer.tokenizer import Tokenizer, cannot_tokenize
 
 # Follows each character of a special token in the data. Like a template's marks, it is in no valid text.

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+METASPACE = "▁"  # How SentencePiece vocabularies write a space.
 _NULL = msgspec.Raw(b"null")
 # Spelled out where fastokens' own \p{N} and \s may differ from those of tokenizers.
 _NEW_DIGITS = r"\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}"
@@ -83,6 +84,12 @@ class Definition:
         could_have = len(merges) > count * len('"a b",')
         return could_have and len(msgspec.json.decode(merges, type=list[msgspec.Raw])) > count
 
+    def normalizer_steps(self) -> list[dict[str, Any]]:
+        return _steps(self.part("normalizer"), "normalizers")
+
+    def pre_tokenizer_steps(self) -> list[dict[str, Any]]:
+        return _steps(self.part("pre_tokenizer"), "pretokenizers")
+
     def pre_tokenizers(self) -> list[str]:
         """The types of the pre-tokenizers, in order."""
         top = self.part("pre_tokenizer")
@@ -123,3 +130,9 @@ class Definition:
 
     def to_json(self) -> str:
         return msgspec.json.encode({**self.parts, "model": self.model}).decode()
+
+
+def _steps(component: Any, key: str) -> list[dict[str, Any]]:
+    if not component:
+        return []
+    return [step for inner in component[key] for step in _steps(inner, key)] if key in component else [component]

@@ -7,14 +7,14 @@ import os.path
 import unicodedata
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import BadRecord, mask_unclear
 from stream.model.records import ID_BYTES
-from stream.tokenizer.token_bytes import METASPACE, TokenBytes
+from stream.tokenizer.definition import METASPACE
+from stream.tokenizer.token_bytes import TokenBytes
 from stream.tokenizer.tokenizer import Tokenizer
 
 # A text, the starts and ends of its trained stretches in order, and its ids.
@@ -27,8 +27,8 @@ _IS_INK = bytes(byte not in _WHITESPACE for byte in range(256))
 class TokenMasker:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        normalizers = _steps(tokenizer.definition.part("normalizer"), "normalizers")
-        pre_tokenizers = _steps(tokenizer.definition.part("pre_tokenizer"), "pretokenizers")
+        normalizers = tokenizer.definition.normalizer_steps()
+        pre_tokenizers = tokenizer.definition.pre_tokenizer_steps()
         byte_level = any(step.get("type") == "ByteLevel" for step in normalizers + pre_tokenizers)
         self._space = " " if byte_level else METASPACE
         self._bytes = TokenBytes(tokenizer, byte_level)
@@ -146,9 +146,3 @@ def _pieces(text: str, bounds: list[int]) -> list[str]:
 def _ink_places(text: bytes) -> NDArray[np.intp]:
     """The place of each byte that is not whitespace, with one more just outside either end."""
     return np.frombuffer((b"." + text + b".").translate(_IS_INK), bool).nonzero()[0] - 1
-
-
-def _steps(component: Any, key: str) -> list[dict[str, Any]]:
-    if not component:
-        return []
-    return [step for inner in component[key] for step in _steps(inner, key)] if key in component else [component]

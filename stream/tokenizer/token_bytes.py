@@ -5,10 +5,10 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
+from stream.tokenizer.definition import METASPACE
 from stream.tokenizer.model_files import byte_alphabet
 from stream.tokenizer.tokenizer import Tokenizer
 
-METASPACE = "▁"  # How SentencePiece vocabularies write a space.
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _NOT_MET = -1
 

@@ -16,8 +16,7 @@ from stream.settings import LARGEST_ID, Settings
 from stream.tokenizer.declared_tokens import named_tokens, numbered_tokens
 from stream.tokenizer.definition import AddedToken, Definition
 from stream.tokenizer.engines.choice import load_engine, return_free_memory, spare_a_core
-from stream.tokenizer.engines.libraries import TokenizersEngine
-from stream.tokenizer.engines.long_s import LongS
+from stream.tokenizer.engines.reference import TokenizersEngine
 from stream.tokenizer.model_files import find_model_files
 
 
@@ -43,7 +42,6 @@ class Tokenizer:
         except Exception as error:  # tokenizers raises plain Exceptions.
             raise SettingsError(f"--tokenizer {self.files.name}: not a usable tokenizer.json: {error}") from error
         self._reference = cache(partial(_load_reference, self.definition))
-        self._long_s = LongS(self.definition)
         self.special = TokenFinder(token.content for token in self.added_tokens if token.special)
         self.vocabulary = Vocabulary(self._size(facts.largest_model_id), self._find_eos(), self.engine.name)
         return_free_memory()
@@ -87,9 +85,10 @@ class Tokenizer:
     def encode_all(self, texts: list[str], parse_special: bool) -> list[bytes | memoryview]:
         """The same without a copy of each text's ids. Raises whatever the engine does if any text fails."""
         encoded = list(self.engine.encode(texts, parse_special))
-        if not isinstance(self.engine, TokenizersEngine):
-            for place in self._long_s.places(texts, parse_special):
-                [encoded[place]] = self.reference.encode([texts[place]], parse_special)
+        if doubts := self.engine.doubts(texts, parse_special):
+            right = self.reference.encode([texts[place] for place in doubts], parse_special)
+            for place, ids in zip(doubts, right, strict=True):
+                encoded[place] = ids
         return encoded
 
     def _encode_alone(self, text: str, parse_special: bool) -> bytes | BadRecord:

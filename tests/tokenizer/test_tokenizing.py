@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
 from support import EOS, imported, needs, sequences
-from tokenizer_kit import COMPILES, encoded, reference
+from tokenizer_kit import COMPILES, added, encoded, reference
 
 import stream
 
@@ -30,11 +30,6 @@ TEXTS = [
     json.__doc__,
     functools.lru_cache.__doc__,
 ]
-
-
-def added(id, content, **flags):
-    off = dict.fromkeys(("special", "single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": id, "content": content, **off, **flags}
 
 
 @pytest.mark.parametrize("parse_special", [False, True])

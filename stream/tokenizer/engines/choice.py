@@ -9,8 +9,9 @@ from contextlib import suppress
 from stream.errors import SettingsError
 from stream.threads import Job, allowed_cores, forked_engines
 from stream.tokenizer.definition import Definition
-from stream.tokenizer.engines.libraries import Engine, IdFacts, TokenizersEngine, installed_version
-from stream.tokenizer.engines.probe import probed_fastokens
+from stream.tokenizer.engines.builtin import suits_builtin
+from stream.tokenizer.engines.probe import probed_builtin, probed_fastokens
+from stream.tokenizer.engines.reference import Engine, IdFacts, TokenizersEngine, installed_version
 
 log = logging.getLogger("stream")
 
@@ -19,23 +20,27 @@ _MOST_MERGES = 300_000
 
 
 def load_engine(definition: Definition, choice: str) -> tuple[Engine, IdFacts]:
-    """The engine to encode with: `fastokens` only if it has passed the probe."""
-    if choice == "auto" and not _suits_fastokens(definition):
-        choice = "tokenizers"
-    if "fastokens" in forked_engines and choice != "tokenizers":
-        problem = "fastokens was loaded before this process was forked, and could hang; the 'spawn' method avoids it"
-        if choice == "fastokens":
-            raise SettingsError(problem)
-        log.warning("using the slower tokenizers engine: %s", problem)
-        choice = "tokenizers"
-    if choice != "tokenizers":
+    """The engine to encode with: another than `tokenizers` only if it has passed the probe."""
+    for name, (suits, probed) in _FASTER.items():
+        if choice != name and not (choice == "auto" and suits(definition)):
+            continue
+        if name in forked_engines:
+            problem = f"{name} was loaded before this process was forked, and could hang; the 'spawn' method avoids it"
+            if choice == name:
+                raise SettingsError(problem)
+            log.warning("using the slower tokenizers engine: %s", problem)
+            continue
         try:
-            return probed_fastokens(definition)
+            return probed(definition)
         except Exception as error:
-            if choice == "fastokens":
-                problem = f"--engine fastokens cannot run this tokenizer ({error}); use --engine auto"
+            if choice == name:
+                problem = f"--engine {name} cannot run this tokenizer ({error}); use --engine auto"
                 raise SettingsError(problem) from error
-            log.debug("not using fastokens: %s", error)
+            log.debug("not using %s: %s", name, error)
+    return _load_tokenizers(definition)
+
+
+def _load_tokenizers(definition: Definition) -> tuple[Engine, IdFacts]:
     text = definition.to_json()
     loading = Job("load", lambda: TokenizersEngine(text))
     try:
@@ -69,3 +74,7 @@ def _suits_fastokens(definition: Definition) -> bool:
     # fastokens beats 1.x only on its own fast path: at most one regex, then bytes.
     is_fast = definition.pre_tokenizers() in (["ByteLevel"], ["Split", "ByteLevel"])
     return is_fast and not definition.has_more_merges_than(_MOST_MERGES)
+
+
+# In the order in which they are tried.
+_FASTER = {"builtin": (suits_builtin, probed_builtin), "fastokens": (_suits_fastokens, probed_fastokens)}

@@ -6,7 +6,7 @@ from functools import cached_property
 import msgspec
 
 from stream.tokenizer.definition import Definition
-from stream.tokenizer.engines.libraries import TokenizersEngine
+from stream.tokenizer.engines.reference import TokenizersEngine
 from stream.tokenizer.model_files import byte_alphabet
 
 _LONG_S = "ſ"

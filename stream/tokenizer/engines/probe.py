@@ -1,14 +1,17 @@
-"""Tries `fastokens` against `tokenizers`, once for each definition and pair of versions."""
+"""Tries an engine against `tokenizers`, once for each definition and pair of versions."""
 
 import hashlib
 import os
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
 
 from stream.threads import Job
 from stream.tokenizer.definition import Definition
-from stream.tokenizer.engines.libraries import FastokensEngine, IdFacts, TokenizersEngine, installed_version
+from stream.tokenizer.engines.builtin import BuiltinEngine
+from stream.tokenizer.engines.fastokens import FastokensEngine
+from stream.tokenizer.engines.reference import Engine, IdFacts, TokenizersEngine, installed_version
 from stream.tokenizer.engines.verdicts import Verdict, VerdictFile
 
 # Raise it when `_verdict` checks more, or when its facts are worked out in another way.
@@ -26,14 +29,25 @@ _PROBES = [
 ]
 
 
-def probed_fastokens(definition: Definition) -> tuple[FastokensEngine, IdFacts]:
-    """Raises unless fastokens gives the ids of tokenizers, which is loaded only if no earlier run has found out."""
+def probed_fastokens(definition: Definition) -> tuple[Engine, IdFacts]:
     has_new_digits = installed_version("tokenizers").startswith(("0.22.2", "0.23", "1."))
-    adapted, texts = definition.for_fastokens(has_new_digits=has_new_digits), _texts(definition)
-    file = VerdictFile(_key([definition, adapted], texts))
+    adapted = definition.for_fastokens(has_new_digits=has_new_digits)
+    return _probed(partial(FastokensEngine, adapted), installed_version("fastokens"), definition, adapted)
+
+
+def probed_builtin(definition: Definition) -> tuple[Engine, IdFacts]:
+    return _probed(partial(BuiltinEngine, definition), BuiltinEngine.name, definition, definition)
+
+
+def _probed(
+    load: Callable[[], Engine], version: str, definition: Definition, adapted: Definition
+) -> tuple[Engine, IdFacts]:
+    """Raises unless the engine gives the ids of tokenizers, which is loaded only if no earlier run has found out."""
+    texts = _texts(definition)
+    file = VerdictFile(_key(version, definition, adapted, texts))
     if isinstance(verdict := file.read(), str):
         raise ValueError(verdict)
-    loading = Job("load", lambda: FastokensEngine(adapted))
+    loading = Job("load", load)
     try:
         verdict = verdict or file.read_or_reach(partial(_verdict, definition, loading, texts))
     finally:
@@ -55,29 +69,31 @@ def _texts(definition: Definition) -> list[str]:
     ]
 
 
-def _key(definitions: list[Definition], texts: list[str]) -> str:
+def _key(version: str, definition: Definition, adapted: Definition, texts: list[str]) -> str:
     # Machines of several kinds may share a home folder.
-    libraries = installed_version("tokenizers"), installed_version("fastokens"), os.uname().sysname, os.uname().machine
-    digests = [definition.digest() for definition in definitions]
+    libraries = installed_version("tokenizers"), version, os.uname().sysname, os.uname().machine
+    digests = definition.digest(), adapted.digest()
     return hashlib.sha256(msgspec.json.encode((_REVISION, libraries, digests, texts))).hexdigest()
 
 
-def _verdict(definition: Definition, loading: Job[FastokensEngine], texts: list[str]) -> Verdict:
+def _verdict(definition: Definition, loading: Job[Engine], texts: list[str]) -> Verdict:
     """What may go better next time, such as a lack of memory, is raised and so is not remembered."""
     reference = TokenizersEngine(definition.to_json())
     for token in definition.added_tokens():
-        # fastokens keeps a stored id, where tokenizers numbers added tokens anew.
+        # The other engines keep a stored id, where tokenizers numbers added tokens anew.
         if reference.token_id(token.content) != token.id:
             return f"tokenizers gives {token.content!r} another id than the stored one"
     expected = {parse_special: reference.encode(texts, parse_special) for parse_special in (False, True)}
     own_tokens = reference.own_tokens()
-    del reference  # fastokens is slower to load, and has yet to need the most memory.
+    del reference  # The other may be slower to load, and have yet to need the most memory.
     facts = IdFacts(*own_tokens, definition.largest_model_id)
     try:
         for parse_special, right_ids in expected.items():
-            for text, ids, right in zip(texts, loading.result().encode(texts, parse_special), right_ids, strict=True):
-                if ids != right:
+            engine = loading.result()
+            found, doubts = engine.encode(texts, parse_special), engine.doubts(texts, parse_special)
+            for place, (text, ids, right) in enumerate(zip(texts, found, right_ids, strict=True)):
+                if ids != right and place not in doubts:
                     return f"its ids for {text!r} differ from those of tokenizers"
-    except ValueError as error:  # That is how fastokens refuses a definition.
+    except ValueError as error:  # That is how an engine refuses a definition.
         return str(error)
     return facts

@@ -9,14 +9,14 @@ from contextlib import ExitStack, contextmanager, suppress
 import msgspec
 
 from stream.storage.paths import cache_folder
-from stream.tokenizer.engines.libraries import IdFacts
+from stream.tokenizer.engines.reference import IdFacts
 
 # A process that holds the lock may have been suspended.
 _MOST_WAIT_SECONDS = 30.0
 _POLL_SECONDS = 0.02
 _SEAL_BYTES = 64
 
-# What tokenizers says of a definition on which fastokens passed, or why fastokens failed.
+# What tokenizers says of a definition on which an engine passed, or why that failed.
 Verdict = IdFacts | str
 
 

@@ -1,4 +1,4 @@
-"""The libraries that encode, behind one interface. Each is imported on first use, and none is asked for offsets."""
+"""What an engine is, and the one that the others are held to. Each library is imported on first use."""
 
 import os
 from array import array
@@ -11,7 +11,6 @@ import msgspec
 
 from stream.model.records import ID_BYTES
 from stream.threads import forked_engines
-from stream.tokenizer.definition import Definition
 
 
 class IdFacts(msgspec.Struct, frozen=True):
@@ -27,6 +26,9 @@ class Engine(Protocol):
 
     def encode(self, texts: list[str], parse_special: bool) -> Sequence[bytes | memoryview]:
         """Each text's ids as int32 bytes, with no token added. They may be views of one buffer."""
+
+    def doubts(self, texts: list[str], parse_special: bool) -> list[int]:
+        """The indices of the texts whose ids `tokenizers` must give instead."""
 
     def token_id(self, token: str) -> int | None: ...
 
@@ -52,8 +54,8 @@ class TokenizersEngine:
         # 1.x compiles a tokenizer before use; 0.23 encodes with it directly.
         self._compiles = hasattr(tokenizers.Tokenizer, "compile")
         # 0.23 obeys this variable by itself.
-        if self._compiles and (threads := os.environ.get("RAYON_NUM_THREADS", "")).isdecimal() and int(threads):
-            tokenizers.set_max_threads(min(int(threads), tokenizers.get_max_threads()))
+        if self._compiles and (threads := thread_limit()):
+            tokenizers.set_max_threads(min(threads, tokenizers.get_max_threads()))
         loaded = tokenizers.Tokenizer.from_str(definition)
         self.native: Any = loaded.compile() if self._compiles else loaded
         # The library's own look-ups know an added token that the normalizer changes only by its changed text.
@@ -82,7 +84,10 @@ class TokenizersEngine:
         # Narrowed all at once: each NumPy operation gives up the GIL, and then waits for the other stages.
         wide = b"".join([np.from_dlpack(encoding.ids_dlpack).data for encoding in encodings])
         flat = np.frombuffer(wide, np.int64).astype(np.int32).view(np.uint8)
-        return _cut(flat.data, accumulate(map(len, encodings), initial=0))
+        return cut(flat.data, accumulate(map(len, encodings), initial=0))
+
+    def doubts(self, texts: list[str], parse_special: bool) -> list[int]:
+        return []
 
     def own_tokens(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before and after any text."""
@@ -102,36 +107,10 @@ class TokenizersEngine:
         return self._version
 
 
-class FastokensEngine:
-    """`fastokens`: BPE only, and the fastest. The probe checks that added tokens have the ids that are stored."""
-
-    name = "fastokens"
-
-    def __init__(self, definition: Definition) -> None:
-        import fastokens
-
-        self._native = fastokens.Tokenizer.from_json_str(definition.with_merges_as_strings().to_json())
-        self._vocab = definition.model["vocab"]
-        self._added_ids = {token.content: token.id for token in definition.added_tokens()}
-        self._added_names = {token_id: name for name, token_id in self._added_ids.items()}
-
-    def token_id(self, token: str) -> int | None:
-        return self._added_ids[token] if token in self._added_ids else self._native.token_to_id(token)
-
-    def token_name(self, token_id: int) -> str:
-        return self._added_names.get(token_id) or self._native.id_to_token(token_id) or ""
-
-    def token_ids(self) -> dict[str, int]:
-        token_ids = msgspec.json.decode(self._vocab, type=dict[str, int])
-        token_ids.update(self._added_ids)
-        return token_ids
-
-    def encode(self, texts: list[str], parse_special: bool) -> list[memoryview]:
-        flat, offsets = self._native.encode_batch_flat(texts, split_special_tokens=not parse_special)
-        return _cut(memoryview(flat), memoryview(offsets).cast("Q"))
-
-    def version(self) -> str:
-        return installed_version("fastokens")
+def thread_limit() -> int:
+    """The most threads that an engine may use, or 0 if nobody has said."""
+    given = os.environ.get("RAYON_NUM_THREADS", "")
+    return int(given) if given.isdecimal() else 0
 
 
 @cache
@@ -144,5 +123,5 @@ def installed_version(library: str) -> str:
         return str(importlib.import_module(library).__version__)
 
 
-def _cut(flat: memoryview, offsets: Iterable[int]) -> list[memoryview]:
+def cut(flat: memoryview, offsets: Iterable[int]) -> list[memoryview]:
     return [flat[start * ID_BYTES : end * ID_BYTES] for start, end in pairwise(offsets)]
