@@ -92,6 +92,10 @@ class Recipe:
         return Settings.of(merged)
 
 
+def sources_of(source: Any) -> tuple[RecipeSource, ...]:
+    return source.mix if isinstance(source, Recipe) else (PlainInput(source),)
+
+
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 

@@ -356,7 +356,7 @@ class Settings:
     workers: int | str | None = option(
         Topic.RUNNING,
         None,
-        "Processes that parse and tokenize; 0 does it all in this one. By default auto, and in Python 0.",
+        "Processes that tokenize or pack shards; 0 does it all in this one. By default auto, and in Python 0.",
         "N",
         convert=_workers,
         pinned=False,
@@ -366,7 +366,11 @@ class Settings:
         Topic.RUNNING, None, "Emit a bin that has waited this long.", "SECONDS", least=0, pinned=False
     )
     shard: tuple[int, int] | str | None = option(
-        Topic.RUNNING, None, "Pack share I of N, counting from 0.", "I/N", convert=_shard
+        Topic.RUNNING,
+        None,
+        "Pack share I of N, counting from 0. 0/1 keeps a large job in one stream.",
+        "I/N",
+        convert=_shard,
     )
 
     def __post_init__(self) -> None:

@@ -101,7 +101,7 @@ def _source_and_settings(flags: dict[str, Any]) -> tuple[Any, Settings]:
     "--ray-shards",
     metavar="N",
     type=click.IntRange(1),
-    help="The shards of --ray. By default one for each CPU.",
+    help="The shards of --ray. By default those of a large job, or else one for each CPU.",
 )
 @_flag(Topic.OUTPUT, "--stats", metavar="FILE", help="Write the summary as JSON.")
 @_flag(Topic.OUTPUT, "-q", "--quiet", is_flag=True, help="Show no progress or summary.")
@@ -124,7 +124,10 @@ def pack(**flags: Any) -> None:
     # Bins go to the descriptor itself, and what the user's function prints must not land among them.
     with redirect_stdout(sys.stderr):
         source, settings = _source_and_settings(flags)
-        is_elsewhere = flags["ray"] or settings.workers not in (0, "auto")
+        is_one_file = isinstance(source, list) and len(source) == 1 and (source == ["-"] or os.path.isfile(source[0]))
+        may_divide = flags["out_dir"] and not (is_one_file or settings.shard)
+        # Otherwise it is loaded once this process is known to need it.
+        is_elsewhere = flags["ray"] or may_divide or settings.workers not in (0, "auto")
         loading = None if is_elsewhere else begin_loading(settings, owns_process=True)
 
         from stream.cli.packing import run_pack

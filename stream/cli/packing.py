@@ -20,11 +20,12 @@ from stream.cli.summary import summary
 from stream.errors import SettingsError, Stopped, io_errors
 from stream.model.stats import Stats
 from stream.running.host import Host, tune_process
-from stream.running.outputs import run_to_file, run_to_folder
+from stream.running.outputs import run_to_file
 from stream.running.progress import LogProgress, Progress
+from stream.running.shards.driver import run_to_folder
 from stream.settings import Settings
 from stream.storage.paths import is_regular_or_new
-from stream.threads import Job, Signal
+from stream.threads import Job, Signal, stopped_by
 from stream.writing.file import require_write_access
 
 # How long a signal waits for a reader of stdout to take the rest of a row.
@@ -63,18 +64,22 @@ def run_pack(
             latest = progress.stats
             show(progress)
 
-        host = Host(watch=watch, protected_paths=() if stats is None else (stats,), tokenizer=loading)
+        host = Host(
+            watch=watch, protected_paths=() if stats is None else (stats,), tokenizer=loading, owns_process=True
+        )
         _stop_on_signals(host.stop, signals, may_stall=out_dir is None and not (output and is_regular_or_new(output)))
         try:
             # In a thread, so that a signal's handler never runs in the middle of the run's own code.
             if out_dir is None:
                 result = host.start("run", lambda: run_to_file(source, settings, output, host)).result()
             elif not ray:
-                result = host.start("run", lambda: run_to_folder(source, settings, out_dir, host)).result()
+                result, shards = host.start("run", lambda: run_to_folder(source, settings, out_dir, host)).result()
             else:
-                from stream.running.ray.cluster import run_on_ray
+                from stream.running.shards.ray_cluster import RayCluster
 
-                result, shards = run_on_ray(source, settings, out_dir, host, ray, ray_shards)
+                # Ray sets handlers of signals, which only this thread can.
+                with RayCluster(ray, ray_shards) as cluster, stopped_by(lambda: host.stop.is_set):
+                    result, shards = run_to_folder(source, settings, out_dir, host, cluster)
             status = 0
         except Stopped:
             result, status = latest, 128 + signals[0]

@@ -13,6 +13,8 @@ from stream.storage.store import Store, open_store
 from stream.stored.journal import read_manifests
 from stream.stored.manifest import SPLIT_FOLDER, Manifest, Part
 
+_NAMED = 32
+
 
 @dataclass(frozen=True)
 class Folder:
@@ -37,17 +39,18 @@ class Folder:
             raise DataError("no manifest.json here, so this is not a folder that streampack wrote", location)
         (first, reference), *_ = manifests.items()
         missing = [str(shard) for shard in range(first.shards) if (shard, first.shards) not in manifests]
-        problems = [f"of {first.shards} shards, these are missing: {', '.join(missing)}"] if missing else []
+        named = ", ".join(missing[:_NAMED]) + f" and {len(missing) - _NAMED} more" * (len(missing) > _NAMED)
+        problems = [f"of {first.shards} shards, these are missing: {named}"] if missing else []
         for names, manifest in manifests.items():
             who = f"shard {names.shard}/{names.shards}" if names.shards > 1 else "the run"
             if not manifest.complete:
-                problems.append(f"{who} is unfinished")
+                problems.append(f"{who} is unfinished" + ("" if brief else f" ({_how_far(manifest)})"))
             elif (listed := sum(part.bins for part in manifest.parts)) != manifest.stats.bins and not brief:
                 problems.append(f"{who} wrote {manifest.stats.bins:,} bins, but its manifest lists {listed:,}")
             if differences := reference.differences(manifest):
                 problems.append(f"{who} does not match shard {first.shard}/{first.shards}: {differences}")
         if first.shards > 1:
-            problems += _unequal_readings(list(manifests.values()))
+            problems += _unequal_readings([each for each in manifests.values() if each.settings["shard"]])
         return cls(location, store, list(manifests.values()), problems)
 
     def require_finished(self) -> None:
@@ -82,6 +85,12 @@ def home_of(location: str) -> str:
 
 def is_own_folder(location: str) -> bool:
     return os.path.isdir(os.path.join(location, PRIVATE_FOLDER))
+
+
+def _how_far(manifest: Manifest) -> str:
+    inputs, parts = manifest.inputs, len(manifest.parts)
+    done = f"{sum(each.done for each in inputs):,} of {len(inputs):,} inputs read"
+    return f"{done}, {manifest.stats.records_read:,} records and {parts:,} part{'s' * (parts != 1)} committed"
 
 
 def _unequal_readings(manifests: list[Manifest]) -> list[str]:

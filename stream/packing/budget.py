@@ -126,7 +126,9 @@ class Budget:
             return None
         source = f"source {self._shares[0].name!r}" if len(self._shares) == 1 and self._shares[0].name else "the input"
         cause = f"{source} is {_short(supply, self.tokens)} of --max-tokens{self._place}"
-        return DataError(f"{cause}: it has {_amount(supply)}; to pack all that there is, pass --allow-short")
+        advice = "to pack all that there is, pass --allow-short"
+        advice += "; other shards may have more, so one stream with --shard 0/1 may reach it" * bool(self._place)
+        return DataError(f"{cause}: it has {_amount(supply)}; {advice}")
 
     def _waste(self, used_up: int | None = None) -> DataError | None:
         """Weights with no budget end the run when one source does. Until then, only a clear case counts."""

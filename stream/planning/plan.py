@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,10 @@ from typing import Any
 from stream.errors import ResumeError, SettingsError, io_errors
 from stream.planning.inheritance import Inheritance
 from stream.planning.samples import with_samples
-from stream.planning.source import Earlier, SourcePlan, plan_source
+from stream.planning.source import Earlier, SourcePlan, list_source, plan_source
 from stream.reading.schedule import Schedule
 from stream.reading.shards import BY_RECORD, combined
-from stream.recipes import PlainInput, Recipe, RecipeSource
+from stream.recipes import Recipe, RecipeSource, sources_of
 from stream.settings import PathLike, Settings, flag
 from stream.storage.inputs import Input
 from stream.storage.listing import is_queue, list_inputs
@@ -72,8 +72,12 @@ def make_plan(
     protected_paths: tuple[PathLike, ...] = (),
     earlier: Earlier | None = None,
     date: str | None = None,
+    listings: Mapping[str, list[Input]] | None = None,
 ) -> Plan:
-    """The plan to go on from what `earlier` runs left. `date` is for chat templates, where nothing else gives one."""
+    """The plan to go on from what `earlier` runs left. `date` is for chat templates, where nothing else gives one.
+
+    `listings` are the inputs of each source by its name, if they have been listed already.
+    """
     earlier = earlier or Earlier()
     recipe, saved = source if isinstance(source, Recipe) else None, earlier.saved
     _refuse_contradictions(source, given)
@@ -84,10 +88,11 @@ def make_plan(
     if saved and (changes := mix_changes(saved, mix)):
         raise ResumeError(f"the recipe changed: {'; '.join(changes)}; go on with the old one, or start anew")
     protected_paths += () if settings.rejects is None else (settings.rejects,)
-    sources = [
-        plan_source(each, with_implied(each.settings(settings), implied.get(each.name, {})), earlier, protected_paths)
-        for each in (recipe.mix if recipe else [PlainInput(source)])
-    ]
+    sources = []
+    for each in sources_of(source):
+        own = with_implied(each.settings(settings), implied.get(each.name, {}))
+        listed = listings[each.name] if listings else list_source(each, own, earlier)
+        sources.append(plan_source(each, listed, own, earlier, protected_paths))
     sources = with_samples(sources, settings, saved)
     schedule = _joined(sources, saved) if recipe else sources[0].schedule
     inheritance = Inheritance.of([(each.schedule.listed, each.settings) for each in sources], saved)

@@ -81,9 +81,13 @@ class SourcePlan:
 
 
 def plan_source(
-    source: RecipeSource, settings: Settings, earlier: Earlier, protected_paths: tuple[PathLike, ...]
+    source: RecipeSource,
+    listed: list[Input],
+    settings: Settings,
+    earlier: Earlier,
+    protected_paths: tuple[PathLike, ...],
 ) -> SourcePlan:
-    listed, saved, settings = _listed(source, settings, earlier), earlier.saved, with_previews(settings)
+    saved, settings = earlier.saved, with_previews(settings)
     if not earlier.ledger or settings.append:
         packed = {was.name for ledger in filter(None, (saved, *earlier.siblings)) for was in ledger.inputs}
         refuse_unclear_texts(listed, settings, packed)
@@ -106,7 +110,7 @@ def can_sample(listed: list[Input], settings: Settings) -> bool:
     return settings.take != "start" and not settings.follow and all(map(is_measurable, listed))
 
 
-def _listed(source: RecipeSource, settings: Settings, earlier: Earlier) -> list[Input]:
+def list_source(source: RecipeSource, settings: Settings, earlier: Earlier) -> list[Input]:
     saved = earlier.saved
     is_feed = settings.follow or bool(saved and saved.followed)
     try:
@@ -139,7 +143,7 @@ def _is_fair(listed: list[Input], settings: Settings) -> bool:
     return bool(settings.max_tokens) and can_sample(listed, settings)
 
 
-def _share(source: RecipeSource, listed: list[Input], settings: Settings) -> tuple[list[Input], Division]:
+def share_of_source(source: RecipeSource, listed: list[Input], settings: Settings) -> tuple[list[Input], Division]:
     # Shards have equal parts of a budget, and the first to use up a weighted source ends. So theirs must be even.
     is_even = source.weight is not None or _is_fair(listed, settings)
     return share_of(listed, *settings.share, even=is_even, alike=is_even and can_sample(listed, settings))
@@ -148,7 +152,7 @@ def _share(source: RecipeSource, listed: list[Input], settings: Settings) -> tup
 def _fresh(source: RecipeSource, listed: list[Input], settings: Settings) -> Schedule:
     if settings.follow:
         return following(listed, settings, [], Division(listing_of(listed), BY_RECORD))
-    share, division = _share(source, listed, settings)
+    share, division = share_of_source(source, listed, settings)
     inputs = share * math.ceil(source.epochs)
     starts = [replace(start_of(each), source=source.name or None) for each in inputs]
     return Schedule(listed, starts, dict(enumerate(inputs)), division)
@@ -161,7 +165,7 @@ def _going_on(
         return _following_on(listed, settings, saved)
     own = [was for was in saved.inputs if (was.source or "") == source.name]
     # A recipe's ledger has the division of all its sources in one.
-    share, division = _share(source, listed, settings) if source.name else ([], saved.plan)
+    share, division = share_of_source(source, listed, settings) if source.name else ([], saved.plan)
     if source.name:
         own = _respelled(own, share * math.ceil(source.epochs))
     past = Past(own, division, saved.appends, is_complete(saved), saved.failed_in)
@@ -203,7 +207,7 @@ def _size(
     if isinstance(counts, SourceStats):
         size = counts.bytes_total
     else:
-        share = _share(source, listed, settings)[0]
+        share = share_of_source(source, listed, settings)[0]
         size = record_bytes(share, settings.max_record_bytes, frame_source(settings).expansion)
     if size is None and source.weight is None:
         raise SettingsError(f"source {source.name!r} has no known size to pace it by, so the sources need weights")

@@ -44,7 +44,7 @@ def share_of(
     they hold each have parts of many files, since files of one size may differ in their tokens.
     """
     listing = listing_of(inputs)
-    sizes, fineness = [max(each.size or 0, 1) for each in inputs], 1
+    sizes, fineness = [max(each.dealt_size or each.size or 0, 1) for each in inputs], 1
     while alike and fineness * len(inputs) < _MANY_FILES * shards and fineness < shards:
         fineness *= 2
     while fineness < shards and not by_record and all(each.size is not None for each in inputs):

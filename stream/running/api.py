@@ -11,7 +11,8 @@ from stream.options import Options
 from stream.recipes import Recipe
 from stream.running.host import Host
 from stream.running.iterator import PackRun
-from stream.running.outputs import run_to_file, run_to_folder
+from stream.running.outputs import run_to_file
+from stream.running.shards.driver import run_to_folder
 from stream.settings import PathLike, Settings
 from stream.threads import Job
 
@@ -60,7 +61,7 @@ async def pack_to_folder(
 
     If `source` is a queue, `on_commit` is given each cursor up to which its records are safe. It may be async.
     """
-    return await _awaited(run_to_folder, *_resolved(source, recipe, settings, options), out_dir, on_commit)
+    return await _awaited(_to_folder, *_resolved(source, recipe, settings, options), out_dir, on_commit)
 
 
 def pack_to_file_sync(
@@ -85,7 +86,11 @@ def pack_to_folder_sync(
     **options: Unpack[Options],
 ) -> Stats:
     """`pack_to_folder` as a plain call. A KeyboardInterrupt checkpoints."""
-    return _blocking(run_to_folder, *_resolved(source, recipe, settings, options), out_dir, on_commit)
+    return _blocking(_to_folder, *_resolved(source, recipe, settings, options), out_dir, on_commit)
+
+
+def _to_folder(source: Any, settings: Settings, out_dir: PathLike, host: Host) -> Stats:
+    return run_to_folder(source, settings, out_dir, host).stats
 
 
 def _resolved(

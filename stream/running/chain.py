@@ -111,7 +111,8 @@ class Chain:
             return int(settings.workers or 0)
         has_stage = any(name in self._after for name in list(PURE_STAGES)[:-1])
         has_function = any(set(each.settings.functions) - {"prepare"} for each in self._run.plan.sources)
-        return 0 if settings.shard is not None or has_stage or has_function else "auto"
+        has_neighbours = settings.shard is not None and not self._run.host.cores
+        return 0 if has_neighbours or has_stage or has_function else "auto"
 
     def _with_workers(self, raw: Batches, count: int) -> Batches:
         """Workers take an unbroken stretch of stages around `tokenize`, which has none of a user's within it."""

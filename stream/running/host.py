@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stream.running.progress import LogProgress, Progress
-from stream.settings import PathLike
+from stream.settings import PathLike, Settings
 from stream.threads import Job, Signal, stopped_by
+from stream.tokenizer.loading import load_tokenizer
 
 if TYPE_CHECKING:
     from stream.tokenizer.tokenizer import Tokenizer
@@ -39,6 +40,10 @@ class Host:
     protected_paths: tuple[PathLike, ...] = ()
     # The run's tokenizer, if the host has already begun to load it.
     tokenizer: "Job[Tokenizer | None] | None" = None
+    # The run has the process to itself.
+    owns_process: bool = False
+    # The cores that are this shard's own, where the host has shared them out.
+    cores: int | None = None
     # The date for chat templates where nothing else gives one, so that shards begun around midnight agree.
     date: str | None = None
     # The host's event loop, if it has one. A user's async source and stages run there.
@@ -49,6 +54,11 @@ class Host:
     jobs: list[Job[Any]] = field(default_factory=list)
     # The tokenizers that the run has loaded for itself, which are released once its threads have ended.
     loaded: "list[Tokenizer]" = field(default_factory=list)
+
+    def load_tokenizer(self, settings: Settings) -> "Tokenizer | None":
+        if tokenizer := load_tokenizer(settings, owns_process=self.owns_process):
+            self.loaded.append(tokenizer)
+        return tokenizer
 
     def start(self, name: str, work: Callable[[], Result]) -> Job[Result]:
         with stopped_by(lambda: self.stop.is_set):

@@ -3,12 +3,12 @@
 import inspect
 import logging
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, aclosing, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio.from_thread
 
@@ -16,6 +16,7 @@ from stream.errors import SettingsError
 from stream.formats import layout_for
 from stream.model.stats import Stats
 from stream.planning.plan import make_plan, refuse_without_folder
+from stream.planning.shard_count import Listings
 from stream.planning.source import Earlier
 from stream.running import stages
 from stream.running.chain import Chain, drive
@@ -25,9 +26,9 @@ from stream.running.run import Run
 from stream.running.state import State
 from stream.running.trainer_checks import refuse_repeats, warn_of_several_parts
 from stream.settings import PathLike, Settings
-from stream.storage.listing import is_queue
 from stream.storage.paths import is_regular_or_new
-from stream.writing.claim import claim_folder, folder_settings
+from stream.stored.manifest import Manifest
+from stream.writing.claim import claim_folder
 from stream.writing.commit import lost_part
 from stream.writing.file import open_output, output_paths, with_format
 from stream.writing.folder import FolderOutput
@@ -56,20 +57,39 @@ def run_to_file(source: Any, settings: Settings, output: PathLike | None, host: 
     return state.stats
 
 
-def run_to_folder(source: Any, settings: Settings, out_dir: PathLike, host: Host) -> Stats:
-    """Pack `source` into `out_dir`, from wherever the last run there stopped."""
-    if host.on_commit is not None and not (is_queue(source) and callable(host.on_commit)):
-        raise SettingsError("on_commit must be a function, and needs a source that is a function of a cursor")
-    settings = folder_settings(settings)
+class Ended(NamedTuple):
+    """`before` are the counts of a folder that had been finished, and one that `is_idle` has had nothing added."""
+
+    stats: Stats
+    before: Stats | None = None
+    is_idle: bool = False
+
+
+def run_shard(
+    source: Any,
+    settings: Settings,
+    location: str,
+    host: Host,
+    listings: Listings | None = None,
+    preceding: Sequence[Manifest] = (),
+) -> Ended:
+    """One shard of a folder, or its one stream. That may go on from the last shard, after the `preceding` ones."""
     reports = [os.fspath(path) for path in (settings.rejects, *host.protected_paths) if path is not None]
-    with claim_folder(out_dir, settings, reports, lambda: host.stop.is_set) as folder:
+
+    def with_preceding(stats: Stats) -> Stats:
+        return Stats.total([earlier_total, stats], settings.pack_size) if preceding else stats
+
+    earlier_total, watch = Stats.total([each.stats for each in preceding], settings.pack_size), host.watch
+    if preceding:
+        host = replace(host, watch=lambda progress: watch(progress._replace(stats=with_preceding(progress.stats))))
+    with claim_folder(location, settings, reports, lambda: host.stop.is_set, preceding) as folder:
         saved, protected = folder.saved(), (folder.location, *host.protected_paths)
         earlier = Earlier(saved, folder.siblings, folder.offered, keeps_splits=not folder.is_of_earlier_release)
-        plan = make_plan(source, settings, protected, earlier, host.date)
+        plan = make_plan(source, settings, protected, earlier, host.date, listings)
         if earlier.ledger is None or settings.append:
             refuse_repeats(plan)
         # An append may be one of many a day, and should not cost as much as the folder is large.
-        old_parts = list(saved.parts) if saved and not settings.append else []
+        old_parts = [part for each in (*preceding, saved) if each and not settings.append for part in each.parts]
         run = Run(plan, host, resumable=True)
         state = State(run, folder.buffers(settings.rejects))
         output = FolderOutput(folder, plan.settings, plan.schedule, state, partial(_acknowledge, host))
@@ -78,18 +98,23 @@ def run_to_folder(source: Any, settings: Settings, out_dir: PathLike, host: Host
             if not can_remake(plan.schedule, settings):
                 raise lost_part(f"{folder.location}/{damaged[0].files[0].name}")
             anew = replace(earlier, saved=None, siblings=[folder.manifest])  # As one more shard would begin.
-            run = Run(make_plan(source, replace(settings, rejects=None), protected, anew), host)
+            run = Run(make_plan(source, replace(settings, rejects=None), protected, anew, None, listings), host)
             remaker = Remaker(folder, damaged)
             _write(run, State(run), lambda: closing(remaker), until=lambda: remaker.is_done)
     warn_of_several_parts(folder.manifest)
-    if saved is not None and plan.schedule.is_finished:  # The run read only the inputs that might have changed.
-        log.info("%s is already finished%s", folder.location, ", and no input is new" * settings.append)
-        return saved.stats
-    stats = state.stats
-    if saved is not None and saved.complete:
-        read, packed = stats.records_read - saved.stats.records_read, stats.records_packed - saved.stats.records_packed
+    before = with_preceding(saved.stats) if saved and saved.complete else None
+    if before and plan.schedule.is_finished:  # The run read only the inputs that might have changed.
+        return Ended(before, before, is_idle=True)
+    return Ended(with_preceding(state.stats), before)
+
+
+def log_outcome(location: str, settings: Settings, ended: Ended) -> None:
+    stats, before, is_idle = ended
+    if is_idle:
+        log.info("%s is already finished%s", location, ", and no input is new" * settings.append)
+    elif before and (settings.append or settings.follow):
+        read, packed = stats.records_read - before.records_read, stats.records_packed - before.records_packed
         log.info("%s", f"this append read {read:,} records and packed {packed:,}; the counts are the whole folder's")
-    return stats
 
 
 def _write(

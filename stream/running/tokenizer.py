@@ -1,5 +1,6 @@
 """The tokenizer of a run, and the check that its workers, its packed inputs and its earlier runs all had the same."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stream.errors import DataError, ResumeError
@@ -9,7 +10,6 @@ from stream.settings import Settings
 from stream.stored.manifest import is_complete
 from stream.stored.state import TokenizerFacts, tokenizer_change
 from stream.threads import Job
-from stream.tokenizer.loading import load_tokenizer
 from stream.tokenizer.model_files import ModelFiles, find_model_files
 from stream.tokenizer.template_files import read_templates, template_fingerprint
 
@@ -31,6 +31,16 @@ def identity_of(tokenizer: "Tokenizer | None", settings: Settings) -> Identity |
     name = tokenizer.files.name.encode(errors="backslashreplace").decode()
     facts = TokenizerFacts(name, tokenizer.fingerprint(), template_fingerprint(tokenizer, settings), engine)
     return Identity(facts, tokenizer.vocabulary.size)
+
+
+def files_for_others(settings: Settings, sources: list[Settings]) -> ModelFiles | None:
+    """The tokenizer's files with every source's template, so that no other process has to find them."""
+    if settings.tokenizer is None:
+        return None
+    files = find_model_files(settings.tokenizer)
+    for each in (settings, *sources):
+        read_templates(files, each)
+    return files
 
 
 class RunTokenizer:
@@ -58,21 +68,18 @@ class RunTokenizer:
         settings, begun = self._plan.settings, self._host.tokenizer
         tokenizer = begun.result() if begun else None
         # The host may have begun before the plan had filled in the settings.
-        if not (tokenizer and tokenizer.serves(settings)) and (tokenizer := load_tokenizer(settings)):
-            self._host.loaded.append(tokenizer)
+        if not (tokenizer and tokenizer.serves(settings)):
+            tokenizer = self._host.load_tokenizer(settings)
         if self._needs_facts:
             self.accept(identity_of(tokenizer, settings))
         return tokenizer
 
     def for_workers(self) -> tuple[ModelFiles | None, Any]:
-        """Its files with every source's template, so that no worker has to find them, and the name of the engine."""
+        """Its files, and the name of the engine."""
         settings = self._plan.settings
-        if settings.tokenizer is None:
-            return None, settings.engine
         tokenizer = self.get() if self._loading else None
-        files = tokenizer.files if tokenizer else find_model_files(settings.tokenizer)
-        for each in (settings, *(source.settings for source in self._plan.sources)):
-            read_templates(files, each)
+        given = replace(settings, tokenizer=tokenizer.files) if tokenizer else settings
+        files = files_for_others(given, [source.settings for source in self._plan.sources])
         if tokenizer is None:
             return files, settings.engine
         self.accept(identity_of(tokenizer, settings))

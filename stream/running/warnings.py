@@ -56,10 +56,14 @@ class Warnings:
     def finish(self, stats: Stats) -> None:
         if self._unused:
             self._unused.finish()
-        is_split = self._settings.validation and self._settings.share[1] == 1
-        if is_split and stats.records_packed and not stats.records_held_out:
-            advice = "raise --validation, or if all records begin alike, pass --validation-by record"
-            log.warning("%s", worded(f"no record was held out, so there is no validation split; {advice}"))
+        if self._settings.share[1] == 1:
+            warn_if_none_held_out(self._settings, stats)
+
+
+def warn_if_none_held_out(settings: Settings, stats: Stats) -> None:
+    if settings.validation and stats.records_packed and not stats.records_held_out:
+        advice = "raise --validation, or if all records begin alike, pass --validation-by record"
+        log.warning("%s", worded(f"no record was held out, so there is no validation split; {advice}"))
 
 
 class _UnusedOptions:

@@ -35,6 +35,8 @@ class Input:
     same_as: str | None = None
     # A folder holds it, and only the user can say whether it is data.
     is_doubtful: bool = False
+    # Its size when it was dealt to a shard, if it may have been repaired since.
+    dealt_size: int | None = None
 
     @property
     def is_stream(self) -> bool:

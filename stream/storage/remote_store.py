@@ -167,6 +167,12 @@ class RemoteStore:
         with suppress(FileNotFoundError):
             self._change(name, 0, lambda store, url: store._rm_file(url))
 
+    def remove_claimed(self) -> None:
+        assert self._lock
+        private = self._lock.removesuffix("/lock")
+        for name in sorted(self.sizes(private), key=lambda name: name == "lock"):  # Each change looks at the lock.
+            self.remove(f"{private}/{name}")
+
     def _ask(self, url: str, request: Callable[[Any], Result]) -> Result:
         return retried(
             lambda: in_thread(partial(request, filesystem_of(url))), Retries(public_name(url)), self._patience

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -38,6 +39,9 @@ class Store(Protocol):
         """Make a staged file visible, if it is not yet."""
 
     def remove(self, name: str) -> None: ...
+
+    def remove_claimed(self) -> None:
+        """Remove the claimed folder with all that it holds, which ends the claim."""
 
 
 def open_store(location: PathLike, stopping: Callable[[], bool] = lambda: False) -> Store:
@@ -117,6 +121,9 @@ class LocalStore:
 
     def remove(self, name: str) -> None:
         (self._root / name).unlink(missing_ok=True)
+
+    def remove_claimed(self) -> None:
+        shutil.rmtree(self._private)
 
 
 def _size(entry: os.DirEntry[str]) -> int | None:

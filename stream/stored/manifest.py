@@ -100,7 +100,9 @@ class Manifest(Ledger, kw_only=True):
             with_remedies(one.settings, two.settings, self.offered + other.offered) | implied_among(one, two.settings)
             for one, two in ((self, other), (other, self))
         )
-        changes = settings_changes(ours | own, theirs)
+        # The last shard may have gone on alone as one stream, with appends of its own.
+        have_parted = bool(self.settings["shard"]) != bool(other.settings["shard"])
+        changes = [] if have_parted else settings_changes(ours | own, theirs)
         changes += filter(None, [tokenizer_change(self.tokenizer, other.tokenizer, engine=False)])
         both = [msgspec.structs.replace(each, offered=self.offered + other.offered) for each in (self, other)]
         changes += mix_changes(both[1], self.mix) and mix_changes(both[0], other.mix)
@@ -108,6 +110,8 @@ class Manifest(Ledger, kw_only=True):
             shapes = {"fine-tuning" if each.stats.shape in FINE_TUNING else each.stats.shape for each in (self, other)}
             if (len(shapes) > 1 and not self.mix) or self.layout.masked != other.layout.masked:
                 changes.append("its records have another shape or mask")
+        if have_parted:
+            return "; ".join(changes)
         # Followed shards each see the files of their own moment; `verify` compares what they read.
         listings_differ = self.plan.listing != other.plan.listing and not (self.followed or other.followed)
         if self.appends != other.appends:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice, tee
@@ -88,10 +88,13 @@ class ClaimedFolder:
 
 @contextmanager
 def claim_folder(
-    out_dir: PathLike, settings: Settings, reports: list[str], stopping: Callable[[], bool]
+    location: str, settings: Settings, reports: list[str], stopping: Callable[[], bool], preceding: Sequence[Manifest]
 ) -> Iterator[ClaimedFolder]:
-    """`reports` are the other files that the run writes, which may lie in the folder."""
-    location, names = os.fspath(out_dir), Names(*settings.share)
+    """`reports` are the other files that the run writes, which may lie in the folder.
+
+    With `preceding` shards, the run is the one stream that goes on from the last.
+    """
+    names = Names(len(preceding), len(preceding) + 1) if preceding else Names(*settings.share)
     with ExitStack() as stack:
         with io_errors(location, "write to it"):
             store = open_store(location, stopping)
@@ -99,19 +102,38 @@ def claim_folder(
             _refuse_more_parts(store, location, settings)
             scratch = stack.enter_context(store.claim(names.private))
             committer = Committer(store, location, names)
+            if preceding and committer.last:
+                committer.require_parts(preceding)
+                committer.last.manifest = _as_one_stream(preceding, committer.last.manifest)
             # Other shards' manifests are read only as far as they are needed, and once.
-            for_offers, others = tee(_manifests(store, location, names))
+            for_offers, others = tee(() if preceding else _manifests(store, location, names))
             offered = _offered(for_offers, names, settings, committer)
             if committer.last is not None and _starts_afresh(committer.last.manifest, settings):
                 committer.last = None
             last = committer.last.manifest if committer.last else None
             wanted = 1 if last is None else names.shards * bool(last.appends or settings.append)
             siblings = list(islice((each for each in others if not each.is_false_start), wanted))
+        if settings.shard and any(not each.settings["shard"] for each in siblings):
+            raise ResumeError(f"{location}: this folder has been appended to as one stream, so leave out --shard")
         if last is not None and last.complete and settings.follow and not settings.append:
             raise ResumeError(f"{location}: this folder is finished, so --follow adds to it only with --append")
         yield ClaimedFolder(
             location, names, store, committer, scratch, siblings, Sightings(store, location, names), offered
         )
+
+
+def _as_one_stream(preceding: Sequence[Manifest], last: Manifest) -> Manifest:
+    """The last shard as if it had packed the inputs of all. Only a run that adds something stores it so."""
+    if not last.settings["shard"]:
+        return last
+    shards = [*preceding, last]
+    inputs = {(was.append, was.name): was for each in shards for was in each.inputs}
+    return msgspec.structs.replace(
+        last,
+        settings=last.settings | {"shard": None},
+        inputs=[msgspec.structs.replace(inputs[key], stride=1, residues=(0,)) for key in sorted(inputs)],
+        offered=sorted({name for each in shards for name in each.offered}),
+    )
 
 
 def _starts_afresh(last: Manifest, settings: Settings) -> bool:
@@ -163,7 +185,8 @@ def _refuse_foreign(store: Store, location: str, names: Names, reports: list[str
     counts = {int(match[1] or 1) for run in runs if (match := re.fullmatch(r"run(?:-\d+-of-(\d+))?", run))}
     counts |= {other.shards for name in visible if (other := Names.of_manifest(name))}
     if other_counts := counts - {names.shards}:
-        raise ResumeError(f"{location}: the settings changed: --shard divided this folder into {min(other_counts)}")
+        change = f"this folder is divided into {min(other_counts)} shards, and this run would have {names.shards}"
+        raise ResumeError(f"{location}: the settings changed: {change}; go on as it was begun, or start anew")
     if "checkpoint.json" in store.sizes(names.private):
         return
     if (stored := store.read(names.manifest)) is not None:

@@ -1,5 +1,6 @@
 """Recovers what a shard's last run committed, and commits more."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -89,17 +90,22 @@ class Committer:
             if "checkpoint.json" in store.sizes(names.private):
                 self._commit_whole(last)
                 kept |= {Path(names.sightings).name, *_private_files(last)}
-            expected = {file.name: file.bytes for part in last.manifest.parts for file in part.files}
-            visible = visible_sizes(store)
-            for name, size in expected.items():
-                if visible.get(name) != size and not can_remake:
-                    raise lost_part(f"{self._location}/{name}")
-            for name in visible:
-                if names.is_part(name) and name not in expected and not last.manifest.complete:
+            if not can_remake:
+                self.require_parts([last.manifest])
+            expected = {file.name for part in last.manifest.parts for file in part.files}
+            for name in () if last.manifest.complete else visible_sizes(store):
+                if names.is_part(name) and name not in expected:
                     store.remove(name)
         self._inline_buffers = None
         for name in store.sizes(names.private).keys() - kept:
             store.remove(f"{names.private}/{name}")
+
+    def require_parts(self, manifests: Sequence[Manifest]) -> None:
+        """By their sizes alone."""
+        visible = visible_sizes(self._store)
+        for file in (file for each in manifests for part in each.parts for file in part.files):
+            if visible.get(file.name) != file.bytes:
+                raise lost_part(f"{self._location}/{file.name}")
 
     def stage(
         self, writer: CountingWriter, digest: Digest, split: Split, folder: str = "", *, private: bool = False

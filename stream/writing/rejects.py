@@ -1,7 +1,9 @@
-"""The file that `--rejects` names."""
+"""The file that `--rejects` names. The shards of a job each write a piece of it, and those are joined at the end."""
 
 import fcntl
 import os
+import shutil
+from pathlib import Path
 from typing import IO
 
 import msgspec
@@ -10,6 +12,7 @@ from stream.errors import ResumeError, SettingsError, io_errors
 from stream.model.batches import Reject
 from stream.settings import PathLike
 from stream.storage.paths import is_regular_or_new
+from stream.stored.manifest import Names
 
 
 class RejectsFile:
@@ -57,3 +60,30 @@ class RejectsFile:
         if file.tell() < self._size:
             raise ResumeError(f"--rejects {self._path} is shorter than when the run stopped")
         file.truncate(self._size)
+
+
+def piece_of(path: PathLike, names: Names) -> str:
+    """All shards write to a pipe or a terminal itself."""
+    return names.tag.join(os.path.splitext(path)) if is_regular_or_new(path) else os.fspath(path)
+
+
+def join_pieces(path: PathLike, shards: int, *, keeps_earlier: bool) -> None:
+    """Once all shards are finished. No line is lost or doubled if this is cut short and called again."""
+    if not is_regular_or_new(path):
+        return
+    final = Path(path).resolve()
+    draft, whole = (final.with_name(f".{final.name}.{state}") for state in ("draft", "whole"))
+    pieces = [piece for shard in range(shards) if (piece := Path(piece_of(path, Names(shard, shards)))).exists()]
+    with io_errors(path, "write it"):
+        if pieces and not whole.exists():
+            with draft.open("wb") as joined:
+                for piece in [final] * (keeps_earlier and final.exists()) + pieces:
+                    with piece.open("rb") as lines:
+                        shutil.copyfileobj(lines, joined)
+                joined.flush()
+                os.fsync(joined)
+            draft.replace(whole)
+        if whole.exists():
+            for piece in pieces:
+                piece.unlink()
+            whole.replace(final)

@@ -23,7 +23,8 @@ from public_kit import TEMPLATE, assistant, user
 from support import jsonl, needs, own_threads, rows, run, sequences, started, wait_until
 
 import stream
-from stream.running.workers import sizing, stage
+from stream.running import sizing
+from stream.running.workers import stage
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BYTES = {"tokenizer": "bytes", "pack_size": 64}
@@ -419,7 +420,7 @@ def test_auto_keeps_within_cores_and_memory(cores, gigabytes, is_text, count):
 
 
 def test_auto_counts_only_the_cores_that_it_may_use():
-    program = "import os, stream.running.workers.sizing as s; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+    program = "import os, stream.running.sizing as s; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     assert subprocess.check_output([sys.executable, "-c", f"{program}; print(s.usable_cores())"]) == b"1\n"
 
 

@@ -32,7 +32,7 @@ from support import imported, needs
 import stream
 from stream import Stats
 from stream.running.progress import Progress
-from stream.running.ray.cluster import _combined
+from stream.running.shards.board import combined
 
 needs("ray")  # Importing it would replace this process's exception hook.
 psutil = imported("psutil")
@@ -40,9 +40,9 @@ psutil = imported("psutil")
 TEXTS = texts(6000)
 CLUSTER = """
 import sys
-from stream.running.ray.cluster import _connected
+from stream.running.shards.ray_connection import connected
 
-with _connected("local") as (ray, _):
+with connected("local") as (ray, _):
     print(ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()
 """
@@ -237,5 +237,5 @@ def test_an_address_where_nothing_listens_is_one_line():
 
 def test_progress_counts_a_file_that_shards_share_once():
     readings = [Progress(Stats(bins=1), 900, 300, 900), Progress(Stats(bins=2), 450, 0, 900)]
-    stats, *counts = _combined(readings, 3, 900, 256)
+    stats, *counts = combined(readings, 3, 900, 256)
     assert (stats.bins, counts) == (3, [450, 100, 900])

@@ -10,7 +10,8 @@ from scale_kit import FLAGS, OPTIONS, command, lines, read
 import stream
 from stream import Settings
 from stream.running.host import Host
-from stream.running.ray.cluster import run_on_ray
+from stream.running.shards.driver import run_to_folder
+from stream.running.shards.ray_cluster import RayCluster
 
 
 @pytest.fixture
@@ -39,8 +40,8 @@ def test_an_output_names_its_missing_extra_before_any_input_is_read(source, writ
 
 
 def test_ray_names_its_missing_extra(source, tmp_path):
-    with needs("ray"):
-        run_on_ray(source, Settings(**OPTIONS), tmp_path / "out", Host(), "local", None)
+    with needs("ray"), RayCluster("local", None) as cluster:
+        run_to_folder(source, Settings(**OPTIONS), tmp_path / "out", Host(), cluster)
 
 
 def test_other_schemes_are_refused(source):

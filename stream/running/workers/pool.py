@@ -3,7 +3,6 @@
 import logging
 import multiprocessing.resource_tracker
 import os
-import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ import loky.backend.resource_tracker
 from stream.errors import DataError, SettingsError, Stopped, speaks_of_flags
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
+from stream.running.children import Lifeline, signals_held
 from stream.running.steps import Outcome
 from stream.running.tokenizer import Identity
 from stream.running.workers import worker
@@ -26,8 +26,6 @@ from stream.running.workers.worker import Assignment, Report
 from stream.threads import Signal
 
 log = logging.getLogger("stream")
-
-_THREAD_VARIABLES = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
 
 
 @dataclass(frozen=True)
@@ -47,15 +45,14 @@ class Pool:
         self._accept = accept
         self._executor: Any = None
         self._slots: list[Slot] = []
-        # The end of a pipe that is never written to, and that workers watch for this process's death.
-        self._lifeline: int | None = None
+        self._lifeline: Lifeline | None = None
         self._free = deque[int]()
         self._warned: set[str] = set()
         # Closing must not take a slot from under its user.
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         self._is_closed = False
 
-    def start(self, assignment: Assignment, count: int, threads: int, most_tasks: int) -> Task:
+    def start(self, assignment: Assignment, count: int, threads: dict[str, str], most_tasks: int) -> Task:
         """No more than `most_tasks` may be under way. It sends the first, an empty one that shows a worker is ready."""
         if multiprocessing.current_process().daemon:
             raise SettingsError("a daemon process, such as a DataLoader's worker, cannot start any; set --workers to 0")
@@ -70,23 +67,18 @@ class Pool:
                 raise SettingsError(f"a function of yours cannot be sent to --workers: {error}") from error
             self._free += range(most_tasks)
             self._trials = assignment.trials()
-            unused, self._lifeline = os.pipe()
-            os.close(unused)
+            self._lifeline = Lifeline()
             # loky would take a worker whose function loads a model for one that leaks, and start it anew.
-            variables = {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1", "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+            variables = {"PYTHONSAFEPATH": "1", "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
             _start_trackers()
             self._executor = loky.ProcessPoolExecutor(
                 count,
                 initializer=worker.start,
-                initargs=(os.getpid(), self._lifeline, shared, slots, speaks_of_flags()),
-                env=variables | {name: os.environ.get(name, str(threads)) for name in _THREAD_VARIABLES},
+                initargs=(os.getpid(), self._lifeline.descriptor, shared, slots, speaks_of_flags()),
+                env=variables | threads,
             )
-        # Workers start with the first task, and inherit this thread's mask until they have set their handlers.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, worker.RUNS_SIGNALS)
-        try:
+        with signals_held():  # Workers start with the first task.
             return self.send([Batch("")])
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def send(self, batches: list[Batch[Any]]) -> Task:
         sent = [batch.changed(progress=batch.progress and _STAND_IN) for batch in batches]
@@ -121,7 +113,7 @@ class Pool:
             while self._slots:
                 self._slots.pop().close()
             if self._lifeline is not None:
-                os.close(self._lifeline)
+                self._lifeline.close()
             self._executor = self._lifeline = None
 
     @contextmanager

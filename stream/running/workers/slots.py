@@ -10,7 +10,7 @@ import tempfile
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-import cloudpickle
+from stream.running.children import dump
 
 # A slot keeps so much between uses, since filling fresh pages costs more than the copy itself.
 _KEPT_BYTES = 16 << 20
@@ -36,7 +36,7 @@ class Slot:
     def put(self, value: object) -> None:
         with open(self._descriptor, "wb", _BUFFER_BYTES, closefd=False) as file:
             file.seek(0)
-            _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+            dump(value, file)
             if os.fstat(self._descriptor).st_size > _KEPT_BYTES:
                 file.truncate()
 
@@ -51,29 +51,3 @@ class Slot:
 
     def close(self) -> None:
         os.close(self._descriptor)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        """Python would call an exception's class with its `args`, which few classes with an `__init__` can take."""
-        if isinstance(value, BaseException) and type(value).__module__ != "builtins":
-            state = {name: each for name, each in vars(value).items() if _can_travel(each)}
-            # Such a base keeps facts outside `vars`, as OSError does its number.
-            base: Any = next(kind for kind in type(value).__mro__ if kind.__module__ == "builtins")
-            given = tuple(each if _can_travel(each) else repr(each) for each in base.__reduce__(value)[1])
-            return _exception, (type(value), base, given), state
-        return super().reducer_override(value)
-
-
-def _exception(kind: type[BaseException], base: type[BaseException], given: tuple[Any, ...]) -> BaseException:
-    error = base.__new__(kind, *given)
-    base.__init__(error, *given)
-    return error
-
-
-def _can_travel(value: object) -> bool:
-    try:
-        cloudpickle.dumps(value)
-    except Exception:
-        return False
-    return True

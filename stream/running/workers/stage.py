@@ -14,8 +14,8 @@ from stream.model.batches import Batch, Step
 from stream.reading.packed import PackedSequence
 from stream.running.pump import StageThread, Stream, with_waiting
 from stream.running.run import Run
+from stream.running.sizing import Pace, affordable, free_memory, thread_variables, usable_cores
 from stream.running.steps import outcome_of
-from stream.running.workers.sizing import Pace, affordable, free_memory, usable_cores
 from stream.threads import Job
 
 if TYPE_CHECKING:
@@ -63,7 +63,8 @@ class Workers:
         sources = {name: own(each) for name, each in run.steps.sources.items()}
         run.reader.demand.widen(_TASKS_EACH * self._count)
         # Other shards may be on the same machine.
-        threads = max(1, usable_cores() // self._count) if run.settings.share[1] == 1 else 1
+        cores = run.host.cores or (usable_cores() if run.settings.share[1] == 1 else 1)
+        threads = thread_variables(max(1, cores // self._count), overrides=bool(run.host.cores))
         assignment = Assignment(self._names, own(run.settings), sources)
         return self._pool.start(assignment, self._count, threads, _TASKS_EACH * self._count)
 
@@ -163,7 +164,7 @@ def _count(run: Run, batch: Batch[Any], cores_used: float) -> int:
 
     if multiprocessing.current_process().daemon:  # Python lets it start none.
         return 0
-    cores, tokenizer = usable_cores(), run.tokenizer.get()
+    cores, tokenizer = run.host.cores or usable_cores(), run.tokenizer.get()
     # Packed rows are taken apart as they are read, which leaves little to do.
     if cores_used > 0.9 * cores or isinstance(batch.records[0], PackedSequence):
         return 0

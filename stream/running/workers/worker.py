@@ -1,30 +1,19 @@
 """What runs in a worker process."""
 
-import fcntl
 import logging
 import os
-import signal
-import threading
-import time
-import traceback
-from contextlib import suppress
 from dataclasses import dataclass, field
 from logging.handlers import BufferingHandler
 from typing import Any
 
-from stream.errors import StreamError, speak_of_flags
 from stream.model.batches import Batch, Step
-from stream.running.host import tune_process
+from stream.running.children import become_child, note_traceback
 from stream.running.steps import Steps, through
 from stream.running.tokenizer import Identity, identity_of
 from stream.running.workers.slots import Slot
 from stream.running.workers.trials import Trials
 from stream.settings import Settings
 from stream.tokenizer.loading import begin_loading
-
-# A terminal or a scheduler sends these to all of a job's processes. Only the run acts on them.
-RUNS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_ORPHAN_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -80,8 +69,8 @@ class _Worker:
         except BaseException as error:
             report.error = error
         failures = [each.origin.failure for results in report.results for each in results if each.origin]
-        for failure in (each for each in (report.error, *failures) if each and not isinstance(each, StreamError)):
-            failure.add_note("In a worker process:\n" + "".join(traceback.format_exception(failure)).rstrip())
+        for failure in (report.error, *failures):
+            note_traceback(failure)
         report.warnings = [record.getMessage() for record in self._logged.buffer]
         self._logged.flush()
         slot.put(report)
@@ -92,37 +81,12 @@ _worker: _Worker
 
 def start(parent: int, lifeline: int, assignment: Slot, slots: list[Slot], speaks_of_flags: bool) -> None:
     global _worker
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    _be_killed_with(parent, lifeline)
-    for number in RUNS_SIGNALS:
-        signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, RUNS_SIGNALS)
-    # The run's stdin and stdout may be its input and its bins.
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    become_child(parent, lifeline, speaks_of_flags)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # The run's stdin may be its input.
     del os.environ["PYTHONSAFEPATH"]  # That was for this interpreter, and not for any that a user's function starts.
-    if speaks_of_flags:
-        speak_of_flags()
-    tune_process()
     _worker = _Worker(assignment, slots)
 
 
 def work(number: int) -> None:
     """Replace the batches in a slot by their Report."""
     _worker.work(number)
-
-
-def _be_killed_with(parent: int, lifeline: int) -> None:
-    """Linux kills it once the run's end of that pipe closes. A thread cannot act while a regex holds the GIL."""
-    if hasattr(fcntl, "F_SETSIG"):
-        with suppress(OSError):
-            pipe = os.open(f"/proc/{parent}/fd/{lifeline}", os.O_RDONLY | os.O_NONBLOCK)
-            fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
-            fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_ORPHAN_SECONDS)
-    os._exit(1)

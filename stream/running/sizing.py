@@ -1,6 +1,7 @@
-"""How many workers the machine can hold, and whether a run would gain from them."""
+"""How many processes the machine can hold, and whether a run would gain from workers."""
 
 import math
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +9,7 @@ from pathlib import Path
 
 # The run itself takes a tenth of the work or more, so further workers would only wait. Their threads use the rest.
 _MOST_WORKERS = 16
-_WORKER_BYTES = 150 << 20
+_PROCESS_BYTES = 150 << 20
 # A loaded tokenizer takes up to so many times the size of its tokenizer.json.
 _TOKENIZER_GROWTH = 25
 # The controller, the limit, the use, and the parts of that which are page cache, in cgroups 2 and 1.
@@ -18,6 +19,8 @@ _MEMORY_FILES = (
 )
 # The controller, and the files that hold the quota and its period.
 _CPU_FILES = (("", ("cpu.max",)), ("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us")))
+
+_THREAD_VARIABLES = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
 
 _WINDOW_SECONDS = 0.5
 # Starting workers takes about a second, and loading their tokenizers more.
@@ -63,10 +66,19 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         yield from (root / "sys/fs/cgroup" / controller / each for each in (own, *own.parents))
 
 
+def process_bytes(tokenizer_bytes: int) -> int:
+    return _PROCESS_BYTES + _TOKENIZER_GROWTH * tokenizer_bytes
+
+
+def thread_variables(threads: int, *, overrides: bool = False) -> dict[str, str]:
+    """An engine would start a thread for every core. Values that are set already stand, unless it `overrides`."""
+    given = {} if overrides else os.environ
+    return {name: given.get(name, str(threads)) for name in _THREAD_VARIABLES} | {"OPENBLAS_NUM_THREADS": "1"}
+
+
 def affordable(cores: int, memory: int, tokenizer_bytes: int, *, is_text: bool) -> int:
     """0 where fewer than two would do. On a few cores, text is tokenized without the GIL as fast as it is parsed."""
-    each = _WORKER_BYTES + _TOKENIZER_GROWTH * tokenizer_bytes
-    count = min(cores - (cores > 4), _MOST_WORKERS, memory // 2 // each)
+    count = min(cores - (cores > 4), _MOST_WORKERS, memory // 2 // process_bytes(tokenizer_bytes))
     return count if count >= (4 if is_text else 2) else 0
 
 

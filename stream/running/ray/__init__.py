@@ -1,1 +1,0 @@
-"""A folder's shards as tasks on a Ray cluster."""
