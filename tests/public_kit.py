@@ -122,7 +122,7 @@ def manifest_of(folder):
 def stop_after(count, records, folder, **options):
     """Leave `folder` as a run that was cancelled after `count` records leaves it."""
 
-    async def attempt():
+    async def attempt(seconds):
         stalled = asyncio.Event()
 
         async def source():
@@ -134,14 +134,14 @@ def stop_after(count, records, folder, **options):
         task = asyncio.create_task(stream.pack_to_folder(source(), folder, **options))
         waiter = asyncio.create_task(stalled.wait())
         await asyncio.wait([task, waiter], timeout=60, return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(seconds)
         task.cancel()
         with suppress(asyncio.CancelledError):
             await task
 
     # The reader runs ahead of the packer, so on a busy machine one attempt may stop short.
-    for _ in range(100):
-        asyncio.run(attempt())
+    for number in range(1, 50):
+        asyncio.run(attempt(0.05 * number))
         with suppress(FileNotFoundError):
             if manifest_of(folder)["stats"]["records_read"] == count:
                 return

@@ -107,7 +107,7 @@ def test_the_bytes_are_those_of_shards_by_hand_in_any_number_of_processes(everyt
         {"normalize": str.lower},
         {"format": "nemo", "part_bins": None},
     ],
-    ids=str,
+    ids=" ".join,
 )
 def test_a_job_stays_one_stream_where_its_order_may_matter_or_little_of_it_is_wanted(options):
     pack(**options)
@@ -124,7 +124,7 @@ def test_a_folder_keeps_its_number_of_shards(everything, monkeypatch):
     stopped(1, "one", shard=(0, 1))
     stopped(1, "three", shard=(1, 3))
     stopped(200, "four")
-    with pytest.raises(stream.ResumeError, match="divided into 4 shards, and this run would have 1"):
+    with pytest.raises(stream.ResumeError, match="has 4 shards, and this run would have 1"):
         pack("four", shard=(0, 1))
     pack("one"), pack("three")
     count_megabytes_of(10**6, monkeypatch)
@@ -135,7 +135,7 @@ def test_a_folder_keeps_its_number_of_shards(everything, monkeypatch):
 
 def test_records_that_can_be_read_only_once_are_not_dealt_to_the_shards_of_a_folder():
     stopped(200)
-    with pytest.raises(stream.ResumeError, match="divided into 4 shards"):
+    with pytest.raises(stream.ResumeError, match="has 4 shards"):
         pack(source=iter([{"text": "a"}]))
 
 

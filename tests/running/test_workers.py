@@ -20,7 +20,7 @@ import psutil
 import pytest
 from inside_kit import Stopped
 from public_kit import TEMPLATE, assistant, user
-from support import jsonl, needs, own_threads, rows, run, sequences, started, wait_until
+from support import imported, jsonl, needs, own_threads, rows, run, sequences, started, wait_until
 
 import stream
 from stream.running import sizing
@@ -477,7 +477,7 @@ def test_without_shared_memory_auto_goes_on_alone_and_a_number_says_why(monkeypa
             yield from batch
 
     tried, given = threading.Event(), []
-    monkeypatch.setattr("loky.backend.synchronize._SemLock", no_semaphore)
+    monkeypatch.setattr(imported("loky.backend.synchronize"), "_SemLock", no_semaphore)
     assert rows(stream.pack(until_workers_have_failed(), workers="auto", **BYTES)) == rows(stream.pack(given, **BYTES))
     with pytest.raises(stream.DataError, match="/dev/shm"):
         list(stream.pack(given, workers=2, **BYTES))

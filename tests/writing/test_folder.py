@@ -121,7 +121,7 @@ def test_rerunning_a_finished_job_changes_nothing_even_after_a_touch():
         (None, {"pack_size": 32}, "pack_size was 16 and is now 32"),
         (None, {"normalize": "nfc", "seed": 3}, "normalize .*seed"),
         (None, {"tokenizer": "openai-community/gpt2"}, "tokenizer changed"),
-        (None, {"shard": "0/2"}, "shard divided"),
+        (None, {"shard": "0/2"}, "has 1 shard, and this run would have 2"),
         (lambda: edit("in/a.jsonl", b"0x", b"0y"), {}, "a.jsonl no longer holds"),
         (lambda: edit("in/c.json", b"x", b"xx"), {}, "c.json had"),
         (lambda: os.remove("in/c.json"), {}, "c.json is no longer"),
