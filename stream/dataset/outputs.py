@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from stream.dataset.folder import Folder
 from stream.errors import DataError, SettingsError, io_errors
 from stream.formats import files_of, format_of, sums_of
-from stream.formats.reading import count_bins, open_blocks, read_errors, read_file, stored_layout
+from stream.formats.reading import bins_in, count_bins, count_of, open_blocks, read_errors, read_runs, stored_layout
 from stream.model.layout import RowLayout
 from stream.settings import FormatName, PathLike
 from stream.storage.paths import STDIN, is_regular_or_new, is_url
@@ -21,7 +21,7 @@ from stream.stored.manifest import Manifest, Part
 from stream.stored.parts import read_part
 
 if TYPE_CHECKING:
-    from stream.model.bins import Bin
+    from stream.model.bins import Bin, Bins
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +42,14 @@ class FolderPart:
         return self.part.bins
 
     def read(self) -> Generator["Bin", None, None]:
+        return bins_in(self.runs())
+
+    def runs(self) -> Generator["Bin | Bins", None, None]:
         """Its bins in order, once the checksums of its whole files have been seen to hold."""
         found = 0
-        for packed in read_part(open_store(self.location), self.location, self.format, self.part):
-            found += 1
-            yield packed
+        for run in read_part(open_store(self.location), self.location, self.format, self.part):
+            found += count_of(run)
+            yield run
         self.require_count(found)
 
     def require_count(self, found: int) -> None:
@@ -85,9 +88,12 @@ class SingleFile:
             return count_bins(self.format, path, self.name)
 
     def read(self) -> Generator["Bin", None, None]:
+        return bins_in(self.runs())
+
+    def runs(self) -> Generator["Bin | Bins", None, None]:
         """Its bins in order."""
         with self.on_disk() as path:
-            yield from read_file(self.format, path, self.name)
+            yield from read_runs(self.format, path, self.name)
 
     def layout(self) -> RowLayout | None:
         """What a local file records of its rows."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
+from itertools import accumulate, chain, pairwise
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from stream.settings import Settings
 from stream.storage.inputs import Input
 
 if TYPE_CHECKING:
-    from stream.model.bins import Bin
+    from stream.model.bins import Bin, Bins
 
 
 class UnpackingSource(FrameSource):
@@ -46,10 +47,10 @@ class UnpackingSource(FrameSource):
     def _grouped(self, each: PackedInput) -> Generator[list[Raw], None, None]:
         records: list[Raw] = []
         start, size, bins = self.bytes_read, 0, max(each.file.count(), 1)
-        with closing(each.file.read()) as rows:
-            for number, packed in enumerate(rows, 1):
+        with closing(each.file.runs()) as runs:
+            for number, sequences in enumerate(chain.from_iterable(map(_by_row, runs)), 1):
                 self.bytes_read = start + (each.size or 0) * number // bins
-                records += (sequences := sequences_of(packed, masked=False))
+                records += sequences
                 if (size := size + sum(map(len, sequences))) >= self.batch_bytes:
                     yield records
                     records, size = [], 0
@@ -94,6 +95,22 @@ class RowUnpacker:
         return len(frames.records)
 
     def _unpacked(self, frames: Frames) -> Frames:
+        records = self._all_at_once(frames.records) or self._row_by_row(frames)
+        first, self._count = self._count + 1, self._count + len(records)
+        return Frames(list(range(first, self._count + 1)), records, "record")
+
+    def _all_at_once(self, rows: list[Any]) -> list[Raw]:
+        """None of them unless all are sound, and just as streampack writes them."""
+        from stream.formats.json_rows import block_of_lines
+
+        if set(map(type, rows)) != {bytes} or not (bins := block_of_lines(rows).together()):
+            return []
+        sequences = sequences_of(bins, masked=self._may_mask and b'"labels"' in rows[0])
+        self._row_bytes += sum(map(len, rows))
+        self._sequence_bytes += sum(map(len, sequences))
+        return [*sequences]
+
+    def _row_by_row(self, frames: Frames) -> list[Raw]:
         records: list[Raw] = []
         for number, raw in zip(frames.numbers, frames.records, strict=True):
             try:
@@ -109,12 +126,23 @@ class RowUnpacker:
             else:
                 self._row_bytes += length_hint(raw)
                 self._sequence_bytes += sum(map(len, sequences))
-        first, self._count = self._count + 1, self._count + len(records)
-        return Frames(list(range(first, self._count + 1)), records, "record")
+        return records
 
 
-def sequences_of(packed: "Bin", *, masked: bool) -> list[PackedSequence]:
+def _by_row(run: "Bin | Bins") -> list[list[PackedSequence]]:
+    sequences = sequences_of(run, masked=False)
+    return [sequences[first:last] for first, last in pairwise(getattr(run, "bounds", (0, None)))]
+
+
+def sequences_of(packed: "Bin | Bins", *, masked: bool) -> list[PackedSequence]:
     """Without their padding. A pair is one."""
+    extras = packed.loss_mask, packed.loss_weights, packed.margins, packed.sources
+    if not masked and all(each is None for each in extras):  # The usual case, in which the ids are all there is.
+        tokens, starts = packed.input_ids.data, accumulate(packed.seq_lengths.tolist(), initial=0)
+        return [
+            PackedSequence(tokens[at : at + real])
+            for at, real in zip(starts, packed.real_lengths.tolist(), strict=False)
+        ]
     sequences, start = [], 0
     sources: Sequence[Source | None] = packed.sources or [None] * len(packed.seq_lengths)
     for length, real, source in zip(packed.seq_lengths.tolist(), packed.real_lengths.tolist(), sources, strict=True):

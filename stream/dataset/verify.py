@@ -10,7 +10,8 @@ from stream.dataset.folder import Folder, folder_at, home_of
 from stream.dataset.outputs import BinFile, FolderPart, SingleFile
 from stream.errors import DataError, io_errors
 from stream.formats.counts import Counts
-from stream.model.bins import Bin, Bins
+from stream.formats.reading import bins_in
+from stream.model.bins import Bins, offsets
 from stream.model.layout import RowLayout
 from stream.model.stats import Stats
 from stream.packing.accounting import nothing_packed
@@ -66,10 +67,13 @@ def _as_part(name: str) -> tuple[Folder, Manifest, Part] | None:
 
 def _counted(file: BinFile, layout: RowLayout, max_sequences: int | None) -> Counts:
     counts = Counts()
-    for row, packed in enumerate(file.read(), 1):
-        if fault := _row_fault(packed, layout, max_sequences):
-            raise DataError(fault, file.name, row, "row")
-        counts.add(Bins.join([packed]), layout)
+    for run in file.runs():
+        bins = run if isinstance(run, Bins) else Bins.join([run])
+        if _fault_in(bins, layout, max_sequences):
+            for row, packed in enumerate(bins_in([run]), counts.bins + 1):
+                if fault := _fault_in(Bins.join([packed]), layout, max_sequences):
+                    raise DataError(fault, file.name, row, "row")
+        counts.add(bins, layout)
     return counts
 
 
@@ -82,21 +86,23 @@ def _check_part(folder: Folder, manifest: Manifest, part: Part) -> Counts:
     return counts
 
 
-def _row_fault(packed: Bin, layout: RowLayout, max_sequences: int | None) -> str | None:
-    slots = packed.seq_lengths - layout.shift
-    total = int(slots.sum())
-    if total > layout.pack_size or (layout.pad and total != layout.pack_size):
+def _fault_in(packed: Bins, layout: RowLayout, max_sequences: int | None) -> str | None:
+    """What is wrong with any of these rows. It is worded for one."""
+    slots, bounds = packed.seq_lengths - layout.shift, np.array(packed.bounds)
+    totals = np.add.reduceat(slots, bounds[:-1], dtype=np.int64).tolist()
+    if (total := max(totals)) > layout.pack_size or (layout.pad and min(totals) != layout.pack_size):
         return f"it takes {total} slots, and the pack size is {layout.pack_size}"
     if (layout.pairs and packed.margins is None) or (layout.weighted and packed.loss_weights is None):
         return f"it has no {'margins' if layout.pairs else 'loss_weights'}"
-    if len(slots) > (max_sequences or len(slots)):
-        return f"it has {len(slots)} sequences, more than --max-sequences"
-    if (slots[: -1 if layout.pad else None] % layout.align).any():
+    if max_sequences and (most := np.diff(bounds).max()) > max_sequences:
+        return f"it has {most} sequences, more than --max-sequences"
+    if layout.align > 1 and ((np.delete(slots, bounds[1:] - 1) if layout.pad else slots) % layout.align).any():
         return f"a sequence is not aligned to {layout.align}"
     if layout.vocab_size is not None and packed.input_ids.max() >= layout.vocab_size:
         return f"id {packed.input_ids.max()} is outside the vocabulary"
     if (packed.real_lengths < packed.seq_lengths).any():
-        padding = packed.position_ids >= np.repeat(packed.real_lengths, packed.seq_lengths)
+        real_ends = offsets(packed.seq_lengths)[:-1] + packed.real_lengths
+        padding = np.arange(len(packed.input_ids)) >= np.repeat(real_ends, packed.seq_lengths)
         if (padding if packed.loss_mask is None else padding & packed.loss_mask).any():
             return "padding is trained"
     return None

@@ -17,6 +17,7 @@ from stream.settings import LARGEST_ID, Settings
 if TYPE_CHECKING:
     from stream.encoding.chat.encoder import ChatEncoder
     from stream.encoding.plain import CompletionEncoder, TextEncoder
+    from stream.model.columns import Columns
     from stream.tokenizer.tokenizer import Tokenizer
 
 
@@ -125,6 +126,8 @@ class Encoder:
             return pairs.encode_pairs(records, partial(self._encode, vocabulary=vocabulary, met=met, are_sides=True))
         if issubclass(kind, Tokens):
             met.add("ids")
+            if kind is Tokens and not are_sides and (columns := _all_within(vocabulary, records)):
+                return Encoded(columns)
             return Encoded([_within(vocabulary, tokens) for tokens in records])
         raise SettingsError(f"a stage turned a record into {kind.__name__}, which cannot be tokenized")
 
@@ -145,6 +148,16 @@ def _in_columns(batch: Batch[Any], *, may_have_several: bool) -> Batch[Sequence]
     if first_tokens:
         columns = replace(columns, first_tokens=columns.first_tokens + np.array(first_tokens))
     return batch.holding(columns)
+
+
+def _all_within(vocabulary: Vocabulary | None, records: list[Tokens]) -> "Columns | None":
+    """One look at all the ids is far faster than one for each record."""
+    import numpy as np
+
+    from stream.model.columns import Columns
+
+    columns = Columns.of(records)
+    return None if vocabulary and np.frombuffer(columns.ids, np.int32).max(initial=0) >= vocabulary.size else columns
 
 
 def _within(vocabulary: Vocabulary | None, tokens: Tokens) -> Tokens | BadRecord:

@@ -1,8 +1,9 @@
-"""Integer arrays as JSON text, without a Python object for each number."""
+"""Integer arrays to JSON text and back, without a Python object for each number."""
 
 import importlib
+from array import array
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -10,23 +11,41 @@ import msgspec
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from stream.formats.rows import INT_COLUMNS, Column
 from stream.model.records import IGNORED_LABEL
 
 # A number and its comma must fit in one 8-byte word, and the table should stay near the cache.
 _LARGEST_TABLED = 1 << 20
 
+_native: Any = None
+with suppress(ModuleNotFoundError):
+    _native = importlib.import_module("stream.formats.native_ints")
+
+
+def leading_columns(text: bytes, starts: list[int]) -> tuple[dict[str, Column], list[int]]:
+    """The lists of integers with which all the rows at `starts` begin, and where the rest of each row is.
+
+    Only a compiled wheel takes any, and only those that are just as streampack writes them. The rest is for msgspec.
+    """
+    columns: dict[str, Column] = {}
+    for name in INT_COLUMNS if _native and starts else ():
+        opening = (b',"%s":[' if columns else b'{"%s":[') % name.encode()
+        if text.startswith(opening, starts[0]):
+            values, places, counts = np.empty(len(text) // 2 + 1, np.int32), array("q", starts), array("q", starts)
+            if not _native.decode(text, opening, places, values, counts):
+                break
+            columns[name], starts = Column(values[: counts[-1]], [0, *counts]), places.tolist()
+    return columns, starts
+
 
 def int_lists() -> Callable[[Any, Any], list[Any]]:
     """A function like `IntLists.encode`. That of a compiled wheel is several times as fast."""
-    try:
-        return partial(_natively, importlib.import_module("stream.formats.native_ints"))
-    except ModuleNotFoundError:
-        return IntLists().encode
+    return _natively if _native else IntLists().encode
 
 
-def _natively(native: Any, values: Any, bounds: Any) -> list[Any]:
-    text, edges = np.empty(len(values) * native.MOST_BYTES, np.uint8).data, np.array(bounds, np.int64)
-    native.encode(np.ascontiguousarray(values, np.int32), edges, text)
+def _natively(values: Any, bounds: Any) -> list[Any]:
+    text, edges = np.empty(len(values) * _native.MOST_BYTES, np.uint8).data, np.array(bounds, np.int64)
+    _native.encode(np.ascontiguousarray(values, np.int32), edges, text)
     return [text[start : end - 1] for start, end in pairwise(edges.tolist())]
 
 

@@ -6,19 +6,20 @@ import lzma
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 import numpy as np
+from zstandard import ZstdDecompressor
 
 from stream.errors import BadRecord
 from stream.formats.index import Index, totals, words
 from stream.formats.json_ints import int_lists
+from stream.formats.json_rows import block_of, block_of_lines
 from stream.formats.reading import Block, Blocks
-from stream.formats.rows import bin_of, refuse_late_mask, trl_columns
+from stream.formats.rows import refuse_late_mask, trl_columns
 from stream.formats.zstd_frames import FRAME_BYTES, START_BYTES, FrameWriter, checksum_in, frames_index, text_of
 from stream.model.bins import Bin, Bins
 from stream.model.layout import RowLayout
@@ -29,7 +30,8 @@ from stream.storage.local import local_chunks
 from stream.storage.ranges import Ranges
 
 _LARGEST_ROW = 1 << 31
-_decode_row = msgspec.json.Decoder(dict[str, Any]).decode
+# The most bytes of text in a block, unless it is a single frame.
+_BLOCK_BYTES = 1 << 19
 
 
 class RowEncoder:
@@ -95,10 +97,10 @@ class Writer:
         self._files.close()
 
 
-def stream(path: Path) -> Iterator[Bin]:
-    with closing(lines_of(path)) as lines:
-        for line in lines:
-            yield bin_of(_decode_row(line))
+def stream(path: Path) -> Iterator[Bin | Bins]:
+    with closing(_line_groups(path)) as groups:
+        for lines in groups:
+            yield from block_of_lines(lines).runs()
 
 
 def count(path: Path) -> int:
@@ -106,14 +108,23 @@ def count(path: Path) -> int:
 
 
 def lines_of(path: Path) -> Generator[bytes, None, None]:
+    with closing(_line_groups(path)) as groups:
+        for lines in groups:
+            yield from lines
+
+
+def _line_groups(path: Path) -> Generator[list[bytes], None, None]:
     _refuse_emptied(path)
     name = str(path)
     with closing(local_chunks(name)) as chunks:
         for frames in framed(decompressed(chunks, name), name, _LARGEST_ROW):
+            lines: list[bytes] = []
             for record in frames.records:
                 if isinstance(record, BadRecord):
+                    yield lines
                     raise ValueError(record.detail)
-                yield record
+                lines.append(record)
+            yield lines
 
 
 def _refuse_emptied(path: Path) -> None:
@@ -144,7 +155,7 @@ def scan(path: Path) -> Index | None:
 
 
 class _Stretches:
-    """A block is a zstd frame, or a stretch of an uncompressed file."""
+    """A stretch is a zstd frame, or some lines of an uncompressed file. A block is one or more of them."""
 
     def __init__(self, file: Ranges, index: Index) -> None:
         self._file, self.index = file, index
@@ -154,15 +165,31 @@ class _Stretches:
         self.bins, self.weight = int(self._firsts[-1]), index.weight
 
     def from_row(self, row: int) -> Iterator[Block]:
-        for number in range(int(self._firsts.searchsorted(row, "right")) - 1, len(self._firsts) - 1):
-            stored = self._file.read(*self._starts[number : number + 2].tolist())
-            self.index.require(number, checksum_in(stored) if self._is_framed else zlib.crc32(stored))
-            text = text_of(stored) if self._is_framed else stored
-            rows, edges = range(*self._firsts[number : number + 2].tolist()), [0]
-            for _ in rows:
-                edges.append(text.index(b"\n", edges[-1]) + 1)
-            yield Block(rows, partial(_bin_on_line, text, edges))
+        """Blocks double in size, so one bin costs little, and so does each of many."""
+        number, most = int(self._firsts.searchsorted(row, "right")) - 1, 1
+        while number < len(self._firsts) - 1:
+            texts, edges = self._read(number, most)
+            text, first = b"".join(texts), self._firsts.item(number)
+            number, most = number + len(texts), max(1, min(2 * len(texts), len(texts) * _BLOCK_BYTES // len(text)))
+            del texts
+            yield block_of(text, edges, first)
 
-
-def _bin_on_line(text: bytes, edges: list[int], line: int) -> Bin:
-    return bin_of(_decode_row(text[edges[line] : edges[line + 1]]))
+    def _read(self, first: int, most: int) -> tuple[list[bytes], list[int]]:
+        """The texts of up to `most` stretches, and the edges of their lines. They end before any that is damaged."""
+        starts, firsts = (each[first : first + most + 1].tolist() for each in (self._starts, self._firsts))
+        texts, edges, decompressor = [], [0], ZstdDecompressor()
+        try:
+            read = self._file.read(starts[0], starts[-1])
+            for place, (start, end) in enumerate(pairwise(starts)):
+                stored = read[start - starts[0] : end - starts[0]]
+                self.index.require(first + place, checksum_in(stored) if self._is_framed else zlib.crc32(stored))
+                text, ends = text_of(stored, decompressor) if self._is_framed else stored, [0]
+                for _ in range(*firsts[place : place + 2]):
+                    ends.append(text.index(b"\n", ends[-1]) + 1)
+                texts.append(text[: ends[-1]])
+                edges += [edges[-1] + each for each in ends[1:]]
+        except Exception:
+            if most == 1:
+                raise
+            return self._read(first, 1)
+        return texts, edges

@@ -14,9 +14,9 @@ import numpy as np
 from stream.errors import DataError, SettingsError
 from stream.formats import files_of
 from stream.formats.index import Index, decode_index, words
-from stream.formats.reading import Block, Blocks, bins_in, open_files
-from stream.formats.rows import bin_of, refuse_late_mask
-from stream.formats.sums import crc_of
+from stream.formats.reading import Block, Blocks, bins_in, open_files, runs_in
+from stream.formats.rows import Column, bin_of, bins_of, refuse_late_mask
+from stream.formats.sums import crc_of, crcs_of
 from stream.model.bins import Bin, Bins, offsets
 from stream.model.layout import RowLayout
 from stream.storage.ranges import InMemory, Ranges
@@ -86,7 +86,7 @@ def blocks(files: list[Ranges], index: Index | None) -> Blocks:
 
 def scan(path: Path) -> Index:
     with open_files("megatron", path) as files:
-        bins = bins_in(_Documents(files, None))
+        bins = bins_in(runs_in(_Documents(files, None)))
         return Index(None, words(crc_of(each.input_ids, each.seq_lengths) for each in bins))
 
 
@@ -133,7 +133,15 @@ class _Documents:
                 self.index.require(row + place, crc_of(packed.input_ids, packed.seq_lengths))
             return packed
 
-        return Block(range(row, row + count), decode)
+        def together() -> Bins | None:
+            edges = [(start - starts[0]) // self._type.itemsize for start in starts[: count + 1]]
+            ids = Column(np.frombuffer(tokens, self._type), edges)
+            bins = bins_of({"input_ids": ids, "seq_lengths": Column(lengths[: bounds[count]], bounds[: count + 1])})
+            if bins and self.index and not self.index.crcs.startswith(words(crcs_of(bins)), 4 * row):
+                return None
+            return bins
+
+        return Block(range(row, row + count), decode, together)
 
     def _locate(self, row: int, count: int) -> tuple[list[int], list[int], Any]:
         """The edges of `count` bins among their sequences, their edges in the `.bin`, and the sequences' lengths."""

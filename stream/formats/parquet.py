@@ -14,7 +14,7 @@ import numpy as np
 from stream.errors import import_extra
 from stream.formats.index import Index, decode_index, encode_index, seal_of, totals, words
 from stream.formats.reading import Block, Blocks, open_files
-from stream.formats.rows import Column, bin_of, refuse_late_mask, trl_columns
+from stream.formats.rows import Column, bin_of, bins_of, cells_of, refuse_late_mask, trl_columns
 from stream.model.bins import Bin, Bins, gather
 from stream.model.layout import RowLayout
 from stream.storage.input_formats import PARQUET
@@ -96,24 +96,28 @@ class _Group:
     """The rows of one row group, as each column's values and the offsets of its rows."""
 
     def __init__(self, table: Any) -> None:
-        self._columns: dict[str, tuple[Any, list[int]]] = {}
+        self._columns: dict[str, Column] = {}
         for name, column in zip(table.column_names, table.columns, strict=True):
             lists = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
             bounds = lists.offsets.to_pylist()
             values = lists.values[bounds[0] : bounds[-1]]
             values = values.to_pylist() if name == "sources" else values.to_numpy(zero_copy_only=False)
-            self._columns[name] = values, [bound - bounds[0] for bound in bounds]
+            self._columns[name] = Column(values, [bound - bounds[0] for bound in bounds])
 
     def crc(self) -> int:
         """Of what is decoded, since Parquet's own checksums leave out its page headers and its footer."""
         crc = 0
-        for name, (values, bounds) in self._columns.items():
-            facts = [name, bounds, values if name == "sources" else values.dtype.str]
+        for name, column in self._columns.items():
+            values = column.values
+            facts = [name, column.bounds, values if name == "sources" else values.dtype.str]
             crc = zlib.crc32(b"" if name == "sources" else values, zlib.crc32(msgspec.json.encode(facts), crc))
         return crc
 
     def bin(self, row: int) -> Bin:
-        return bin_of({name: values[bounds[row] : bounds[row + 1]] for name, (values, bounds) in self._columns.items()})
+        return bin_of(cells_of(self._columns, row))
+
+    def together(self) -> Bins | None:
+        return bins_of(self._columns)
 
 
 class _Window(io.RawIOBase):
@@ -196,4 +200,4 @@ class _RowGroups:
         for number, group in self.groups(int(self._firsts.searchsorted(row, "right")) - 1):
             if self.index is not None:
                 self.index.require(number, group.crc())
-            yield Block(range(*self._firsts[number : number + 2].tolist()), group.bin)
+            yield Block(range(*self._firsts[number : number + 2].tolist()), group.bin, group.together)

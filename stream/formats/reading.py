@@ -7,7 +7,7 @@ is streamed from its start.
 
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ from stream.storage.ranges import Ranges, read_at, require_within
 
 if TYPE_CHECKING:
     from stream.formats.index import Index
-    from stream.model.bins import Bin
+    from stream.model.bins import Bin, Bins
 
 
 class Block(NamedTuple):
@@ -29,6 +29,11 @@ class Block(NamedTuple):
 
     rows: range
     decode: Callable[[int], "Bin"]
+    # All at once, which costs far less for each. Where that gives None, `decode` has the last word on each.
+    together: Callable[[], "Bins | None"] = lambda: None
+
+    def runs(self) -> Iterable["Bin | Bins"]:
+        return [bins] if (bins := self.together()) else map(self.decode, range(len(self.rows)))
 
 
 class Blocks(Protocol):
@@ -56,21 +61,34 @@ def scan_file(format: FormatName, path: Path) -> "Index | None":
 
 def read_file(format: FormatName, path: Path, name: str) -> Iterator["Bin"]:
     """The bins of the file at `path` in order. Errors call it `name`."""
+    return bins_in(read_runs(format, path, name))
+
+
+def read_runs(format: FormatName, path: Path, name: str) -> Iterator["Bin | Bins"]:
+    """The same, many at once where their rows allow it, which costs far less for each."""
     row = 1
     try:
         with _local_blocks(format, path) as blocks:
-            for packed in module_of(format).stream(path) if blocks is None else bins_in(blocks):
-                yield packed
-                row += 1
+            for run in module_of(format).stream(path) if blocks is None else runs_in(blocks):
+                yield run
+                row += count_of(run)
     except Exception:
         with read_errors(format, name, row):
             raise
 
 
-def bins_in(blocks: Blocks) -> Iterator["Bin"]:
-    for rows, decode in blocks.from_row(0):
-        for place in range(len(rows)):
-            yield decode(place)
+def runs_in(blocks: Blocks) -> Iterator["Bin | Bins"]:
+    for block in blocks.from_row(0):
+        yield from block.runs()
+
+
+def bins_in(runs: Iterable["Bin | Bins"]) -> Generator["Bin", None, None]:
+    for run in runs:
+        yield from run if isinstance(run, Iterable) else (run,)
+
+
+def count_of(run: "Bin | Bins") -> int:
+    return len(run) if isinstance(run, Sized) else 1
 
 
 def count_bins(format: FormatName, path: Path, name: str) -> int:
@@ -79,7 +97,7 @@ def count_bins(format: FormatName, path: Path, name: str) -> int:
         with _local_blocks(format, path) as blocks:
             return int(module_of(format).count(path)) if blocks is None else blocks.bins
     except Exception:  # Reading it says what is wrong.
-        return sum(1 for _ in read_file(format, path, name))
+        return sum(map(count_of, read_runs(format, path, name)))
 
 
 def stored_layout(format: FormatName, path: Path) -> RowLayout | None:

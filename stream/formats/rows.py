@@ -1,6 +1,7 @@
 """The two kinds of row that trainers read, as columns for writing and back into bins for reading."""
 
 from dataclasses import dataclass
+from operator import lt
 from typing import Annotated, Any
 
 import msgspec
@@ -15,6 +16,8 @@ from stream.model.sources import Source, source_of, stored_source
 # The masks that a row from another tool may have, beside or in place of ours.
 OTHER_MASKS = ("completion_mask", "assistant_masks", "attention_mask", "loss_mask")
 EXTRAS = ("loss_weights", "margins")
+# The columns of integers, in the order in which they are written.
+INT_COLUMNS = ("input_ids", "seq_lengths", "labels", "real_lengths")
 
 _Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -79,6 +82,26 @@ def refuse_late_mask(bins: Bins, layout: RowLayout) -> None:
         raise DataError(f"the first record had no mask and a later one has; {advice}")
 
 
+def cells_of(columns: dict[str, Column], row: int) -> dict[str, Any]:
+    return {name: each.values[each.bounds[row] : each.bounds[row + 1]] for name, each in columns.items()}
+
+
+def bins_of(columns: dict[str, Column]) -> Bins | None:
+    """Many rows of `INT_COLUMNS`, checked as one long row. None for any others, of which `bin_of` judges each."""
+    if not {"input_ids", "seq_lengths"} <= columns.keys() <= set(INT_COLUMNS):
+        return None
+    try:
+        whole = bin_of({name: each.values for name, each in columns.items()})
+    except (ValueError, TypeError):
+        return None
+    tokens, bounds = columns["input_ids"].bounds, columns["seq_lengths"].bounds
+    bins = Bins(whole.input_ids, whole.seq_lengths, whole.real_lengths, whole.loss_mask, None, bounds)
+    are_alike = all(
+        columns[name].bounds == own for name, own in (("labels", tokens), ("real_lengths", bounds)) if name in columns
+    )
+    return bins if are_alike and all(map(lt, bounds, bounds[1:])) and bins.token_bounds().tolist() == tokens else None
+
+
 def bin_of(row: dict[str, Any]) -> Bin:
     """A row of either kind as a bin. Raises ValueError, KeyError or TypeError for one that breaks an invariant."""
     ids = np.array(row["input_ids"], np.int32)
@@ -89,8 +112,10 @@ def bin_of(row: dict[str, Any]) -> Bin:
         _require(len(shifted) == len(ids), "its mask and its tokens differ in length")
     else:
         lengths = np.array(row["seq_lengths"], np.int32)
-    _require(ids.ndim == 1 and len(ids) > 0 and ids.min() >= 0, "it is empty or has a negative id")
-    _require(lengths.sum() == len(ids) and lengths.min() > 0, "its sequence lengths do not add up to its tokens")
+    # On a row's few numbers, NumPy's `min` and `sum` take several times as long as these.
+    _require(ids.ndim == 1 and len(ids) > 0 and ids.item(ids.argmin()) >= 0, "it is empty or has a negative id")
+    listed = lengths.tolist() if lengths.ndim == 1 else []
+    _require(sum(listed) == len(ids) and min(listed) > 0, "its sequence lengths do not add up to its tokens")
     real = np.array(row.get("real_lengths", lengths), np.int32)
     if "real_lengths" in row:
         _require(real.shape == lengths.shape and ((real > 0) & (real <= lengths)).all(), "its real lengths are wrong")

@@ -107,8 +107,8 @@ def checksum_in(frame: bytes) -> int:
     return int.from_bytes(frame[-4:], "little")
 
 
-def text_of(frame: bytes) -> bytes:
-    decoder = zstandard.ZstdDecompressor().decompressobj()
+def text_of(frame: bytes, decompressor: zstandard.ZstdDecompressor) -> bytes:
+    decoder = decompressor.decompressobj()
     text = decoder.decompress(frame)
     if not decoder.eof or decoder.unused_data:  # Then the checksum was not looked at.
         raise ValueError("its frame is damaged")

@@ -121,21 +121,18 @@ class Bins:
 
     def __iter__(self) -> Iterator[Bin]:
         """Each bin owns its arrays, so keeping one does not keep the others."""
-        columns = [(each.in_bins, getattr(self, each.in_bins), _usual(each)) for each in TOKEN_COLUMNS]
-        for (first, last), (start, end) in zip(
-            pairwise(self.bounds), pairwise(self.token_bounds().tolist()), strict=True
-        ):
-            own: dict[str, Any] = {}
-            for name, values, usual in columns:
-                own[name] = None if values is None or (values[start:end] == usual).all() else values[start:end].copy()
-            yield Bin(
-                self.input_ids[start:end].copy(),
-                self.seq_lengths[first:last].copy(),
-                self.real_lengths[first:last].copy(),
-                sources=None if self.sources is None else self.sources[first:last],
-                margins=None if self.margins is None else self.margins[first // 2 : last // 2].copy(),
-                **own,
-            )
+        tokens, sequences = self.token_bounds().tolist(), self.bounds
+        mask, weights = (_own(getattr(self, each.in_bins), tokens, _usual(each)) for each in TOKEN_COLUMNS)
+        return map(
+            Bin,
+            _own(self.input_ids, tokens),
+            _own(self.seq_lengths, sequences),
+            _own(self.real_lengths, sequences),
+            mask,
+            repeat(None) if self.sources is None else [self.sources[first:last] for first, last in pairwise(sequences)],
+            weights,
+            _own(self.margins, [bound // 2 for bound in sequences]),
+        )
 
     def split(self, count: int) -> tuple["Bins", "Bins"]:
         """The first `count` bins and the rest, which share these arrays."""
@@ -173,6 +170,21 @@ class Bins:
             margins=np.concatenate(margins) if margins else None,
             **{column.in_bins: _joined(column, bins) for column in TOKEN_COLUMNS},
         )
+
+
+def _own(values: Any, edges: list[int], usual: Any = None) -> Iterator[Any]:
+    """Copies of the stretches between `edges`, with None for one that is `usual` throughout.
+
+    NumPy's own `copy` gives up the GIL, and getting it back from a run's stages takes far longer than the copying.
+    """
+    if values is None:
+        return repeat(None)
+    view, dtype = values.data, values.dtype
+    copies = (bytearray(view[start:end]) for start, end in pairwise(edges))
+    if usual is None:
+        return map(np.frombuffer, copies, repeat(dtype))
+    one = dtype.type(usual).tobytes()
+    return (None if each == one * (len(each) // len(one)) else np.frombuffer(each, dtype) for each in copies)
 
 
 def _usual(column: TokenColumn) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from stream.model.batches import Batch
-from stream.model.records import ID_BYTES, Pair, Tokens
+from stream.model.records import Pair, Tokens
 from stream.model.sources import Source
 
 # The keys of which a row has one to say where its sequences begin.
@@ -18,27 +18,28 @@ BOUNDARY_KEYS = ("seq_lengths", "seq_start_id")
 class PackedSequence(bytes):
     """Its ids, mask and weights, as in `Tokens`. As bytes, it is measured and checksummed like a line of JSON."""
 
-    length: int
+    mask: bytes | None = None
     weights: bytes | None = None
     # Where it came from before it was packed, if its row says.
-    source: Source | None
+    source: Source | None = None
     # The new rows need a mask, since other sequences of its input may have one.
-    masked: bool
+    masked = False
 
     @classmethod
     def of(
         cls, ids: bytes, mask: bytes | None, source: Source | None, masked: bool, weights: bytes | None = None
     ) -> "PackedSequence":
         sequence = cls(ids + (mask or b"") + (weights or b""))
-        if weights:
-            sequence.weights = weights
-        sequence.length, sequence.source, sequence.masked = len(ids) // ID_BYTES, source, masked
+        sequence.mask, sequence.weights, sequence.source, sequence.masked = mask, weights, source, masked
         return sequence
 
     def tokens(self) -> Tokens:
         """Stored labels hide every first token. A sequence that has no other hidden is a text, and may be split."""
-        mask = self[self.length * ID_BYTES : len(self) - len(self.weights or b"")]
-        return Tokens(self[: self.length * ID_BYTES], mask if 0 in mask[1:] else None, weights=self.weights)
+        if self.mask is None and self.weights is None:
+            return Tokens(self[:])
+        mask = self.mask or b""
+        ids = self[: len(self) - len(mask) - len(self.weights or b"")]
+        return Tokens(ids, mask if mask.find(0, 1) > 0 else None, weights=self.weights)
 
     def parsed(self) -> Tokens | Pair:
         return self.tokens()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from stream.errors import DataError, ResumeError
 from stream.formats import FORMATS
 from stream.formats.counts import Counts
+from stream.formats.reading import bins_in
 from stream.model.layout import RowLayout
 from stream.settings import FormatName
 from stream.stored.manifest import SPLIT_FOLDER, Part, Split
@@ -70,7 +71,7 @@ class OpenPart:
         from stream.model.bins import Bins
 
         folder = self._folder
-        bins = read_part(folder.store, folder.location, self._format, unfinished, folder.names.private + "/")
+        bins = bins_in(read_part(folder.store, folder.location, self._format, unfinished, folder.names.private + "/"))
         while True:
             try:
                 run = list(islice(bins, layout.run_bins))
