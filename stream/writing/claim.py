@@ -185,7 +185,8 @@ def _refuse_foreign(store: Store, location: str, names: Names, reports: list[str
     counts = {int(match[1] or 1) for run in runs if (match := re.fullmatch(r"run(?:-\d+-of-(\d+))?", run))}
     counts |= {other.shards for name in visible if (other := Names.of_manifest(name))}
     if other_counts := counts - {names.shards}:
-        change = f"this folder has {(count := min(other_counts))} shard{'s' * (count > 1)}, and this run would have {names.shards}"
+        count = min(other_counts)
+        change = f"this folder has {count} shard{'s' * (count > 1)}, and this run would have {names.shards}"
         raise ResumeError(f"{location}: the settings changed: {change}; go on as it was begun, or start anew")
     if "checkpoint.json" in store.sizes(names.private):
         return
