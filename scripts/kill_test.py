@@ -17,7 +17,7 @@ from typing import NoReturn
 
 import zstandard
 
-FORMATS = ["jsonl", "megatron", "parquet", "nemo", "bridge"]
+FORMATS = ["jsonl", "megatron", "parquet", "nemo", "bridge", "axolotl", "llama-factory"]
 JOBS = {format: f"in --format {format} --overlong split" for format in FORMATS} | {"recipe": "--recipe recipe.yaml"}
 # The budget ends it in the fourth epoch of `pairs` and the second of `again`, and within the first of `once`.
 RECIPE = """

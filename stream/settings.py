@@ -19,7 +19,7 @@ from stream.functions import FileFunction
 
 Shape = Literal["text", "input_ids", "completion", "alpaca", "messages", "sharegpt"]
 Strategy = Literal["top-off", "first-fit", "sequential"]
-FormatName = Literal["jsonl", "parquet", "megatron", "nemo", "bridge"]
+FormatName = Literal["jsonl", "parquet", "megatron", "nemo", "bridge", "axolotl", "llama-factory"]
 Overlong = Literal["split", "truncate", "drop", "error"]
 EngineName = Literal["auto", "tokenizers", "fastokens", "builtin"]
 TxtRecord = Literal["file", "line", "paragraph"]

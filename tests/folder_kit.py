@@ -12,7 +12,7 @@ from support import jsonl
 
 import stream
 
-FORMATS = ["jsonl", "parquet", "bridge", "nemo", "megatron"]
+FORMATS = ["jsonl", "parquet", "bridge", "nemo", "megatron", "axolotl", "llama-factory"]
 OPTIONS = {
     "tokenizer": "bytes",
     "pack_size": 16,

@@ -179,6 +179,32 @@ def _megatron(output: _Output) -> list[str]:
     ]
 
 
+def _axolotl(output: _Output) -> list[str]:
+    return [
+        f"datasets: [{{path: {_quoted(output.path)}}}]",
+        f"test_datasets: [{{path: {_quoted(f'{output.path}/{SPLIT_FOLDER}')}}}]" * output.has_validation,
+        "val_set_size: 0",
+        "skip_prepare_dataset: true",
+        f"sequence_len: {output.layout.pack_size}",
+        "sample_packing: false",
+        "batch_flattening: false  # It would let the sequences of a row attend to one another.",
+        "micro_batch_size: 1  # For a larger step, raise gradient_accumulation_steps.",
+    ]
+
+
+def _llama_factory(output: _Output) -> list[str]:
+    return [
+        "stage: sft",
+        f"tokenized_path: {_quoted(output.path)}",
+        "dataset: unused  # It asks for a name, and then reads tokenized_path.",
+        "eval_dataset: unused" * output.has_validation,
+        "val_size: 0",
+        "neat_packing: true  # Without it, the sequences of a row attend to one another.",
+        "per_device_train_batch_size: 1",
+        "per_device_eval_batch_size: 1" * output.has_validation,
+    ]
+
+
 @dataclass(frozen=True)
 class _Trainer:
     where: str
@@ -194,4 +220,6 @@ _TRAINERS: dict[FormatName, _Trainer] = {
     "bridge": _Trainer("in your recipe for Megatron-Bridge", _bridge, needs_disk=True),
     "nemo": _Trainer("in your recipe for NeMo, which takes one file for each split", _nemo, needs_disk=True),
     "megatron": _Trainer("in the Bash script that starts Megatron-LM", _megatron, needs_disk=True),
+    "axolotl": _Trainer("set these in your config for axolotl", _axolotl),
+    "llama-factory": _Trainer("set these in your config for LLaMA-Factory", _llama_factory, needs_disk=True),
 }

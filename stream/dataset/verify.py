@@ -17,6 +17,7 @@ from stream.model.stats import Stats
 from stream.packing.accounting import nothing_packed
 from stream.settings import LARGEST_ID
 from stream.storage.inputs import PART_NAME
+from stream.stored.descriptions import description_of
 from stream.stored.manifest import PART_STARTS, Manifest, Part
 from stream.stored.parts import visible_sizes
 
@@ -38,6 +39,10 @@ def find_faults(folder: Folder) -> Iterator[str]:
         # Only now: while a run goes on, a part appears a moment before the manifest lists it.
         with io_errors(folder.location, "read it"):
             present = {name for name in visible_sizes(folder.store) if name.rpartition("/")[2].startswith(PART_STARTS)}
+            described = description_of(folder.manifests, len(folder.manifests))
+            wrong = [name for name, content in described.items() if folder.store.read(name) != content]
+        for name in wrong:
+            yield f"{folder.location}/{name}: it is missing or changed; run the command that packed the folder again"
         for name in sorted(present - {file.name for _, part in folder.parts() for file in part.files}):
             yield f"{folder.location}/{name}: no manifest lists this part"
     yield from (f"{folder.location}: {problem}" for problem in folder.problems)

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import msgspec
 
 from stream.errors import SettingsError, import_extra
+from stream.formats.saved_dataset import SavedDataset
 from stream.model.encoded import Room
 from stream.model.layout import RowLayout
 from stream.settings import LARGEST_ID, FormatName, Settings
@@ -50,6 +51,8 @@ class Format(NamedTuple):
     can_stream: bool = False
     # Set if it cannot be read as records. An input with its name is then taken for it, if it begins with these bytes.
     magic: bytes | None = None
+    # Its trainer opens a folder with `datasets.load_from_disk`, so it is never one file.
+    saved_as: SavedDataset | None = None
 
 
 # Where a name matches two, the first wins.
@@ -74,6 +77,11 @@ FORMATS: dict[FormatName, Format] = {
         can_stream=True,
         magic=b"\x93NUMPY",
         reads_one_file=True,
+    ),
+    # Each split is a dataset that has its parts beside it, since from a bucket only that one folder is fetched.
+    "axolotl": Format(r"\.arrow$", (".arrow",), needs_arrow=True, reads_whole_folder=True, saved_as=SavedDataset("")),
+    "llama-factory": Format(
+        r"\.arrow$", (".arrow",), needs_arrow=True, reads_whole_folder=True, saved_as=SavedDataset("train/")
     ),
 }
 
@@ -160,4 +168,4 @@ def open_writer(format: FormatName, path: Path, layout: RowLayout) -> Writer:
 
 
 def module_of(format: FormatName) -> Any:
-    return importlib.import_module(f"stream.formats.{format}")
+    return importlib.import_module(f"stream.formats.{format.replace('-', '_')}")

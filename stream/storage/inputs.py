@@ -13,7 +13,7 @@ from stream.storage.paths import is_url
 ITERABLE = "<iterable>"
 QUEUE = "<queue>"
 # A file of one of an output folder's parts.
-PART_NAME = re.compile(r"(part|validation)(-\d{5,}-of-\d{5,})?-\d{5,}\.(jsonl\.zst|parquet|npy|bin|idx|sums)$")
+PART_NAME = re.compile(r"(part|validation)(-\d{5,}-of-\d{5,})?-\d{5,}\.(jsonl\.zst|parquet|arrow|npy|bin|idx|sums)$")
 
 _COMPRESSED_SUFFIXES = {suffix for each in COMPRESSIONS for suffix in each.suffixes}
 _FORMAT_OF_SUFFIX = {suffix: each for each in INPUT_FORMATS for suffix in each.suffixes}

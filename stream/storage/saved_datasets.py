@@ -50,6 +50,8 @@ class SavedDatasets:
             listed = [each["filename"] for each in json.loads(self._read(folder + _STATE, 16 << 20))["_data_files"]]
         except (ValueError, KeyError, TypeError):
             return None
-        if folder + _STATE in self._names and (lost := [name for name in listed if folder + name not in self._names]):
+        # A dataset that we wrote may list parts in the folder above, and there a manifest answers for them.
+        lost = [name for name in listed if folder + name not in self._names and not name.startswith("../")]
+        if folder + _STATE in self._names and lost:
             raise DataError(f"it lists {lost[0]}, which is missing", folder + _STATE)
         return listed

@@ -106,6 +106,7 @@ class LocalStore:
         draft, target = self._private / "draft", self._root / name
         draft.write_bytes(content)
         _sync(draft)
+        target.parent.mkdir(exist_ok=True)
         os.replace(draft, target)
         _sync(target.parent)
 

@@ -98,7 +98,7 @@ def claim_folder(
     with ExitStack() as stack:
         with io_errors(location, "write to it"):
             store = open_store(location, stopping)
-            _refuse_foreign(store, location, names, reports)
+            _refuse_foreign(store, location, names, settings, reports)
             _refuse_more_parts(store, location, settings)
             scratch = stack.enter_context(store.claim(names.private))
             committer = Committer(store, location, names)
@@ -175,11 +175,12 @@ def _refuse_more_parts(store: Store, location: str, settings: Settings) -> None:
         raise SettingsError(f"NeMo reads one file for each split, and {cause} makes several; {choices}")
 
 
-def _refuse_foreign(store: Store, location: str, names: Names, reports: list[str]) -> None:
+def _refuse_foreign(store: Store, location: str, names: Names, settings: Settings, reports: list[str]) -> None:
     """Refuse a folder that holds anything but other shards of the same count, unless it is already this run's."""
     own = {Path(path).name for path in reports if os.path.realpath(Path(path).parent) == os.path.realpath(location)}
+    saved = FORMATS[settings.format or "jsonl"].saved_as
     for name in own:
-        if MANIFEST_NAME.fullmatch(name) or name.startswith(PART_STARTS):
+        if MANIFEST_NAME.fullmatch(name) or name.startswith(PART_STARTS) or (saved and name in saved.names):
             raise SettingsError(f"{name} is one of the folder's own names; choose another for --stats or --rejects")
     visible, runs = store.sizes(), store.sizes(PRIVATE_FOLDER)
     counts = {int(match[1] or 1) for run in runs if (match := re.fullmatch(r"run(?:-\d+-of-(\d+))?", run))}

@@ -12,6 +12,7 @@ from stream.formats.nemo_metadata import encode_metadata, metadata_name
 from stream.storage.store import Store
 from stream.stored.buffers import read_buffers, write_buffers
 from stream.stored.codec import damaged, decode_checkpoint, encode_checkpoint, encode_manifest
+from stream.stored.descriptions import description_of
 from stream.stored.journal import digest_of, read_history, read_manifests
 from stream.stored.manifest import Checkpoint, Manifest, Names, Part, Split, StoredFile
 from stream.stored.parts import Digest, checked_files, visible_sizes
@@ -28,6 +29,8 @@ _CARD_WITH_VALIDATION = b"""configs:
   - {split: train, path: part-*}
   - {split: validation, path: %s-*}
 """
+# Where `load_from_disk` finds no dataset, axolotl tries `load_dataset`, which would take the parts so far.
+_CARD_OF_SAVED_DATASET = _CARD.replace(b"part-*", b"is-unfinished-or-needs-load_from_disk")
 # A manifest of up to so many parts and inputs is written at each commit, and a larger one in this share of the time.
 _FEW_ENTRIES = 100
 _MANIFEST_SHARE = 0.005
@@ -48,6 +51,7 @@ class Committer:
         self._journal: list[str] = []
         self._manifests = Pacer(_MANIFEST_SHARE)
         self._card: bytes | None = None
+        self._may_be_described = True
         self._inline_buffers: Buffers | None = None
         self.last = self._load()
         self._revealed = 0
@@ -90,6 +94,8 @@ class Committer:
             if "checkpoint.json" in store.sizes(names.private):
                 self._commit_whole(last)
                 kept |= {Path(names.sightings).name, *_private_files(last)}
+            else:
+                self._describe(last.manifest)
             if not can_remake:
                 self.require_parts([last.manifest])
             expected = {file.name for part in last.manifest.parts for file in part.files}
@@ -168,13 +174,20 @@ class Committer:
         for name in _private_files(before) - _private_files(checkpoint) if before else ():
             self._store.remove(f"{self._names.private}/{name}")
         if self._card is None:
-            self._card = self._store.read(_CARD_NAME) or self._write_card(_CARD)
+            self._card = self._first_card(checkpoint.manifest)
         for part in checkpoint.manifest.parts[self._revealed :]:
             for file in part.files:
                 self._store.reveal(file.name)
             if part.split == "validation" and self._card == _CARD:  # `datasets` refuses a split without files.
                 self._card = self._write_card(_CARD_WITH_VALIDATION % part.files[0].name.partition("-")[0].encode())
         self._revealed = len(checkpoint.manifest.parts)
+
+    def _first_card(self, manifest: Manifest) -> bytes:
+        """One that is there may be of a false start in another format."""
+        found = self._store.read(_CARD_NAME)
+        card = _CARD_OF_SAVED_DATASET if FORMATS[manifest.settings["format"]].saved_as else _CARD
+        fits = (found == _CARD_OF_SAVED_DATASET) == (card == _CARD_OF_SAVED_DATASET)
+        return found if found and fits else self._write_card(card)
 
     def _write_card(self, card: bytes) -> bytes:
         self._store.replace(_CARD_NAME, card)
@@ -185,11 +198,27 @@ class Committer:
             self._write_metadata([manifest], self._names.tag)
         self._store.replace(self._names.manifest, stored := encode_manifest(manifest))
         self._head = digest_of(stored)
+        self._describe(manifest)
         if has_metadata and manifest.complete and self._names.shards > 1:
             # Trainers take one file. Each shard looks only after publishing, so the last sees that all have ended.
             shards = list(read_manifests(self._store, self._location).values())
             if sum(each.complete for each in shards) == self._names.shards:
                 self._write_metadata(shards, "")
+
+    def _describe(self, manifest: Manifest) -> None:
+        """A saved dataset loads only while all its shards are finished, so an append takes its description away."""
+        if (saved := FORMATS[manifest.settings["format"]].saved_as) is None:
+            return
+        store, count = self._store, self._names.shards
+        if manifest.complete:
+            shards = list(read_manifests(store, self._location).values()) if count > 1 else [manifest]
+            for name, content in description_of(shards, count).items():
+                if store.read(name) != content:
+                    store.replace(name, content)
+        elif self._may_be_described:
+            for name in saved.names:
+                store.remove(name)
+        self._may_be_described = manifest.complete
 
     def _write_metadata(self, manifests: list[Manifest], tag: str) -> None:
         if files := {part.files[0].name: part for each in manifests for part in each.parts}:

@@ -29,9 +29,11 @@ def with_format(settings: Settings, output: PathLike | None) -> Settings:
     """Settle the format between the flag and the output's suffix."""
     name = Path(output or "").name
     by_suffix, format = format_of(name), settings.format
+    if format and FORMATS[format].saved_as:
+        raise SettingsError(f"--format {format} is a folder, so it needs --out-dir")
     if output is None and format not in (None, "jsonl"):
         raise SettingsError(f"--format {format} cannot go to stdout; use -o or --out-dir")
-    if format is None and by_suffix is None and Path(name).suffix:
+    if format is None and (by_suffix is None or FORMATS[by_suffix].saved_as) and Path(name).suffix:
         raise SettingsError(f"-o {name}: use a suffix such as .jsonl, .jsonl.zst, .parquet, .bin or .npy, or --format")
     if format and by_suffix and FORMATS[format].part_suffixes != FORMATS[by_suffix].part_suffixes:
         raise SettingsError(f"-o {name} has the suffix of the {by_suffix} format, but --format is {format}")

@@ -25,7 +25,7 @@ OPTIONS = {"pack_size": 8192, "max_sequences": 2, "tokenizer": "bytes"}
 # The real bound would take over 100,000 parts to reach.
 INDEX_BYTES = "stream.dataset.indexed._INDEX_BYTES"
 NAMES = ["a.jsonl.zst", "a.jsonl", "a.jsonl.gz", "a.parquet", "a.idx.parquet", "a.bin", "a.npy"]
-INDEXED = ["jsonl", "parquet", "bridge", "megatron"]
+INDEXED = ["jsonl", "parquet", "bridge", "megatron", "axolotl", "llama-factory"]
 
 
 def records(count=120, seed=0, repeats=20):

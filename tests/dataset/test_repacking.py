@@ -47,8 +47,8 @@ def sources(location):
 
 @pytest.mark.parametrize(
     ("format", "pattern"),
-    [(format, "a") for format in ("jsonl", "megatron", "nemo", "bridge")]
-    + [("jsonl", "a/*.zst"), ("bridge", "a/*"), ("bridge", "a/**/*.parquet")],
+    [(format, "a") for format in ("jsonl", "megatron", "nemo", "bridge", "axolotl", "llama-factory")]
+    + [("jsonl", "a/*.zst"), ("bridge", "a/*"), ("bridge", "a/**/*.parquet"), ("axolotl", "a/**/*.arrow")],
 )
 def test_each_sequence_stays_on_its_side(format, pattern):
     before = splits(first(validation=0.3, format=format, part_bins=9))

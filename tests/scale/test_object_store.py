@@ -593,6 +593,23 @@ def test_a_damaged_part_in_bridges_validation_folder_is_made_again(s3, bucket, s
     assert before == after
 
 
+@pytest.mark.parametrize("format", ["axolotl", "llama-factory"])
+def test_a_saved_dataset_in_a_bucket_is_that_of_a_disk(s3, bucket, source, tmp_path, format):
+    folder, local = f"{bucket}/out", tmp_path / "out"
+    for shard in ("1/2", "0/2"):
+        assert not s3.glob(f"{folder}/**/state.json")
+        for each in (folder, local):
+            to_folder(source, each, format=format, validation=0.3, shard=shard)
+    for path in [*local.glob("**/*.arrow"), *local.glob("**/state.json"), *local.glob("**/dataset_*.json")]:
+        assert s3.cat_file(f"{folder}/{path.relative_to(local)}") == path.read_bytes()
+    assert command("verify", folder).returncode == 0
+    assert stream.BinDataset(folder)[1].to_dict() == stream.BinDataset(local)[1].to_dict()
+    stream.pack_to_folder_sync(folder, tmp_path / "again", pack_size=512)
+    for split in ("train", "validation"):
+        before, after = (sorted(texts_in(stream.BinReader(each, split=split))) for each in (local, tmp_path / "again"))
+        assert before == after
+
+
 def test_a_bin_in_a_bucket_is_held_to_its_checksums(s3, bucket, source):
     to_file(source, name := f"{bucket}/out/a.bin")
     s3.pipe_file(name, b"\1" + s3.cat_file(name)[1:])

@@ -57,7 +57,12 @@ class Killed(BaseException):
 
 @pytest.mark.parametrize(
     ("format", "fault", "few_entries"),
-    [("megatron", Killed(), 100), ("jsonl", OSError(errno.ENOSPC, "No space"), 100), ("nemo", Killed(), 0)],
+    [
+        ("megatron", Killed(), 100),
+        ("jsonl", OSError(errno.ENOSPC, "No space"), 100),
+        ("nemo", Killed(), 0),
+        ("llama-factory", Killed(), 100),
+    ],
 )
 def test_a_fault_at_every_step_of_every_commit(format, fault, few_entries, monkeypatch):
     monkeypatch.setattr(commit, "_FEW_ENTRIES", few_entries)

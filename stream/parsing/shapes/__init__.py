@@ -107,7 +107,8 @@ def keys_to_read(settings: Settings, keys: list[str]) -> tuple[set[str], set[str
         return set(keys), set()
     main = {*_OWN_KEYS, "labels", *MASK_KEYS, "tools", "system", "input", "history", *_roots(settings.field_paths)}
     carried = [*filter(None, [*(settings.keep or ()), settings.validation_field])]
-    carried += spellings.WEIGHT_KEYS * (settings.loss_weights == "data") + ("loss_weights",) * ("input_ids" in keys)
+    carried += spellings.WEIGHT_KEYS * (settings.loss_weights == "data")
+    carried += ["loss_weights", "position_ids"] * ("input_ids" in keys)
     carried += [spellings.MARGIN_KEY] * (settings.train_on == "pairs")
     return main | _loose_main_keys(settings, keys), _other_keys(settings, keys) | _roots(carried)
 

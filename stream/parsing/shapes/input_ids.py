@@ -63,6 +63,10 @@ def read_input_ids(record: Record) -> Tokens:
                 real = np.array(values, bool)
             else:
                 masks.append(np.array(values, bool))
+    if (positions := per_token("position_ids")) is not None and np.array(positions, object)[real].tolist().count(0) > 1:
+        raise BadRecord(
+            "packed-row", "its position_ids begin again, so it is packed already, but it has no seq_lengths"
+        )
     mask, weights = np.logical_and.reduce(masks)[real].tobytes() if masks else None, per_token("loss_weights")
     if weights is not None:
         if not all(type(each) in (int, float) and 0 <= each <= LARGEST_WEIGHT for each in weights):
