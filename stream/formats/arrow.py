@@ -9,7 +9,6 @@ import zlib
 from array import array
 from base64 import b64decode, b64encode
 from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ import numpy as np
 from stream.errors import import_extra
 from stream.formats.index import Index, decode_index, encode_index, seal_of, totals, words
 from stream.formats.reading import Block, Blocks
-from stream.formats.rows import Column, bin_of, refuse_late_mask, trl_columns
+from stream.formats.rows import INT_COLUMNS, Column, bin_of, bins_of, cells_of, refuse_late_mask, trl_columns
 from stream.model.bins import Bin, Bins, gather, offsets
 from stream.model.layout import RowLayout
 from stream.storage.input_formats import ARROW_STREAM
@@ -63,8 +62,8 @@ class Writer:
     def _batch(self, bins: Bins) -> tuple[Any, dict[bytes, bytes]]:
         columns = trl_columns(bins, msgspec.structs.replace(self._layout, masked=True))
         shown = self.shown(bins, columns)
-        hidden = {name: _rows_of(each) for name, each in columns.items() if name not in shown}
-        return pyarrow.record_batch(shown), {_HIDDEN_KEY: msgspec.json.encode(hidden)}
+        hidden = {name: (each.values, each.bounds) for name, each in columns.items() if name not in shown}
+        return pyarrow.record_batch(shown), {_HIDDEN_KEY: msgspec.json.encode(hidden, enc_hook=np.ndarray.tolist)}
 
     def write(self, bins: Bins) -> None:
         refuse_late_mask(bins, self._layout)
@@ -108,11 +107,6 @@ class Writer:
         self._file.close()
 
 
-def _rows_of(column: Column) -> list[list[Any]]:
-    values = column.values if isinstance(column.values, list) else column.values.tolist()
-    return [values[start:end] for start, end in pairwise(column.bounds)]
-
-
 def blocks(files: list[Ranges], index: Index | None) -> Blocks:
     return _Batches(files[0])
 
@@ -143,21 +137,26 @@ class _Batches:
             stream = self._schema + self._file.read(*self._starts[number : number + 2].tolist())
             self.index.require(number, zlib.crc32(stream))  # First, since Arrow trusts the offsets that it reads.
             batch = _Batch(stream, is_masked=bool(self.index.layout and self.index.layout.masked))
-            yield Block(range(*self._firsts[number : number + 2].tolist()), batch.bin)
+            yield Block(range(*self._firsts[number : number + 2].tolist()), batch.bin, batch.together)
 
 
 class _Batch:
     def __init__(self, stream: bytes, *, is_masked: bool) -> None:
         batch, metadata = pyarrow.ipc.open_stream(stream).read_next_batch_with_custom_metadata()
-        self._hidden: dict[str, list[Any]] = msgspec.json.decode(metadata[_HIDDEN_KEY])
-        wanted = {"input_ids", "seq_lengths", "real_lengths", *["labels"] * is_masked}
-        self._shown = {
-            name: (batch[name].values.to_numpy(), batch[name].offsets.to_pylist())
-            for name in wanted.intersection(batch.schema.names)
+        self._columns = columns = {
+            name: Column(*each) for name, each in msgspec.json.decode(metadata[_HIDDEN_KEY]).items()
         }
+        for name in batch.schema.names:
+            if name in INT_COLUMNS and (is_masked or name != "labels"):
+                columns[name] = Column(batch[name].values.to_numpy(), batch[name].offsets.to_pylist())
+        if "attention_mask" in batch.schema.names:  # It is 0 where a row was filled up.
+            is_token, lengths = batch["attention_mask"].values.to_numpy() != 0, columns["seq_lengths"]
+            bounds = offsets(lengths.values)[lengths.bounds].tolist()
+            for name in columns.keys() & {"input_ids", "labels"}:
+                columns[name] = Column(columns[name].values[is_token], bounds)
 
-    def bin(self, number: int) -> Bin:
-        row = {name: values[bounds[number] : bounds[number + 1]] for name, (values, bounds) in self._shown.items()}
-        row |= {name: rows[number] for name, rows in self._hidden.items()}
-        tokens = int(np.sum(row["seq_lengths"]))  # A format may fill its rows up.
-        return bin_of(row | {name: row[name][:tokens] for name in ("input_ids", "labels") if name in row})
+    def bin(self, row: int) -> Bin:
+        return bin_of(cells_of(self._columns, row))
+
+    def together(self) -> Bins | None:
+        return bins_of(self._columns)
