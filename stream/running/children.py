@@ -1,74 +1,103 @@
-"""What all processes that a run starts have in common. None acts on a signal, or outlives the run."""
+"""The processes that a run starts, as workers or for shards. None acts on a signal, or outlives the run."""
 
 import fcntl
+import importlib
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from io import BytesIO
-from typing import IO, Any, Self
+from multiprocessing.connection import Connection, Pipe
+from typing import IO, Any
 
 import cloudpickle
 
-from stream.errors import Stopped, StreamError, speak_of_flags
+from stream.errors import DataError, Stopped, StreamError, speak_of_flags, speaks_of_flags
 from stream.running.host import tune_process
 
 # A terminal or a scheduler sends these to all of a job's processes. Only the run acts on them.
 _RUNS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ORPHAN_SECONDS = 0.2
+# It imports from where the run does, and never imports the run's main script.
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[5:]; from {__name__} import _serve; _serve(*sys.argv[1:5])"
 
 
-class Lifeline:
-    """The end of a pipe that is never written to, and that children watch for this process's death."""
+class Child:
+    """A Python that calls `main` of `module` with its end of `connection`. It shares these `descriptors`.
 
-    def __init__(self) -> None:
-        unused, self.descriptor = os.pipe()
-        os.close(unused)
+    It holds nothing that is needed, so it is ended by a kill.
+    """
+
+    def __init__(self, module: str, variables: dict[str, str], descriptors: Iterable[int]) -> None:
+        with ExitStack() as ours, ExitStack() as theirs:
+            self.connection, their_connection = Pipe()
+            ours.enter_context(self.connection)
+            theirs.enter_context(their_connection)
+            their_lifeline, lifeline = os.pipe()
+            ours.callback(os.close, lifeline)
+            theirs.callback(os.close, their_lifeline)
+            passed = {*descriptors, their_connection.fileno(), their_lifeline}
+            arguments = module, their_connection.fileno(), os.getpid(), int(speaks_of_flags()), *sys.path
+            # It inherits this thread's mask, until it has set its handlers.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, _RUNS_SIGNALS)
+            theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, *map(str, arguments)],
+                stdin=None if 0 in passed else subprocess.DEVNULL,
+                env=os.environ | variables,
+                pass_fds=passed,
+            )
+            _kill_at_end_of(their_lifeline, self._process.pid)
+            self._held = ours.pop_all()
+
+    def send(self, message: bytes) -> None:
+        with suppress(OSError):  # If it has died, the next attempt to receive shows that.
+            self.connection.send_bytes(message)
+
+    def kill(self) -> None:
+        self._process.kill()
 
     def close(self) -> None:
-        os.close(self.descriptor)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self._process.kill()
+        self._process.wait()
+        self._held.close()
 
 
-@contextmanager
-def signals_held() -> Iterator[None]:
-    """A child that starts within the block inherits this thread's mask, until it has set its handlers."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _RUNS_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def cannot_run(error: OSError) -> DataError:
+    return DataError(f"cannot run the worker processes: {error.strerror or error}; lower --workers, or set it to 0")
 
 
-def become_child(parent: int, lifeline: int, speaks_of_flags: bool) -> None:
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    _be_killed_with(parent, lifeline)
+def _kill_at_end_of(pipe: int, process: int) -> None:
+    """Linux then kills it when we die, even while a regex holds its GIL and no thread of its own can act."""
+    if hasattr(fcntl, "F_SETSIG"):
+        with suppress(OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETOWN, process)
+            fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _serve(module: str, descriptor: str, parent: str, has_flags: str) -> None:
+    threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
     for number in _RUNS_SIGNALS:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _RUNS_SIGNALS)
     os.dup2(2, 1)  # The run's stdout may be its bins.
-    if speaks_of_flags:
+    # Neither a program that it starts nor a fork of it may hide its death.
+    os.set_inheritable(int(descriptor), False)
+    connection = Connection(int(descriptor))
+    os.register_at_fork(after_in_child=connection.close)
+    if int(has_flags):
         speak_of_flags()
     tune_process()
-
-
-def _be_killed_with(parent: int, lifeline: int) -> None:
-    """Linux kills it once the run's end of that pipe closes. A thread cannot act while a regex holds the GIL."""
-    if hasattr(fcntl, "F_SETSIG"):
-        with suppress(OSError):
-            pipe = os.open(f"/proc/{parent}/fd/{lifeline}", os.O_RDONLY | os.O_NONBLOCK)
-            fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
-            fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+    with suppress(EOFError, ConnectionError):  # The run has died.
+        importlib.import_module(module).main(connection)
+    os._exit(0)
 
 
 def _end_with(parent: int) -> None:

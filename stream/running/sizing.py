@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from stream.threads import allowed_cores
+
 # The run itself takes a tenth of the work or more, so further workers would only wait. Their threads use the rest.
 _MOST_WORKERS = 16
 _PROCESS_BYTES = 150 << 20
@@ -29,9 +31,7 @@ _LEAST_SECONDS = 3
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Within the process's affinity, and the quotas of its cgroup and those above it."""
-    import loky
-
-    return min([int(loky.cpu_count()), *_cgroup_cores(root)])
+    return min([allowed_cores(), *_cgroup_cores(root)])
 
 
 def free_memory(root: Path = Path("/")) -> int:

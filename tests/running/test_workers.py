@@ -20,7 +20,7 @@ import psutil
 import pytest
 from inside_kit import Stopped
 from public_kit import TEMPLATE, assistant, user
-from support import imported, jsonl, needs, own_threads, rows, run, sequences, started, wait_until
+from support import jsonl, needs, own_threads, rows, run, sequences, started, wait_until
 
 import stream
 from stream.running import sizing
@@ -40,7 +40,7 @@ def here(tmp_path, monkeypatch):
 
 def workers_of(pid):
     children = psutil.Process(pid).children()
-    return [each for each in children if is_alive(each) and "--process-name" in each.cmdline()]
+    return [each for each in children if is_alive(each) and "stream.running.workers.worker" in each.cmdline()]
 
 
 def is_alive(process):
@@ -218,7 +218,7 @@ def test_async_for_is_bounded_and_a_break_ends_the_workers(backend):
                 break
 
     descriptors = None
-    for _ in range(2):  # The first run starts what loky keeps for the process.
+    for _ in range(2):  # The first run opens what libraries keep for the process.
         descriptors = psutil.Process().num_fds()
         anyio.run(main, backend=backend)
     assert next(drawn) < 2 * 400
@@ -458,7 +458,7 @@ def test_free_memory_is_within_the_limit_of_any_cgroup_above(tmp_path, listed, f
     ],
 )
 def test_the_cores_are_within_the_quota_of_any_cgroup_above(tmp_path, monkeypatch, listed, files):
-    monkeypatch.setattr("loky.cpu_count", lambda: 64)
+    monkeypatch.setattr("stream.running.sizing.allowed_cores", lambda: 64)
     for name, text in {"proc/self/cgroup": listed, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text + "\n")
@@ -466,10 +466,10 @@ def test_the_cores_are_within_the_quota_of_any_cgroup_above(tmp_path, monkeypatc
 
 
 @pytest.mark.usefixtures("big_machine")
-def test_without_shared_memory_auto_goes_on_alone_and_a_number_says_why(monkeypatch):
-    def no_semaphore(*_):
+def test_where_no_process_can_start_auto_goes_on_alone_and_a_number_says_why(monkeypatch):
+    def no_process(*_, **__):
         tried.set()
-        raise FileNotFoundError(2, "No such file or directory")
+        raise BlockingIOError(11, "Resource temporarily unavailable")
 
     def until_workers_have_failed():
         while not tried.is_set() or "streampack-load" in own_threads() or len(given) < 5000:
@@ -477,9 +477,9 @@ def test_without_shared_memory_auto_goes_on_alone_and_a_number_says_why(monkeypa
             yield from batch
 
     tried, given = threading.Event(), []
-    monkeypatch.setattr(imported("loky.backend.synchronize"), "_SemLock", no_semaphore)
+    monkeypatch.setattr("subprocess.Popen", no_process)
     assert rows(stream.pack(until_workers_have_failed(), workers="auto", **BYTES)) == rows(stream.pack(given, **BYTES))
-    with pytest.raises(stream.DataError, match="/dev/shm"):
+    with pytest.raises(stream.DataError, match="cannot run the worker processes: Resource"):
         list(stream.pack(given, workers=2, **BYTES))
 
 

@@ -2,16 +2,14 @@
 
 import logging
 import os
-import subprocess
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import wait
 
-from stream.errors import DataError, speaks_of_flags
+from stream.errors import DataError
 from stream.recipes import sources_of
-from stream.running.children import Lifeline, dumps, signals_held
+from stream.running.children import Child, cannot_run, dumps
 from stream.running.host import Host
 from stream.running.progress import Progress
 from stream.running.shards.board import Board
@@ -21,7 +19,6 @@ from stream.running.tokenizer import files_for_others
 
 log = logging.getLogger("stream")
 
-_PROGRAM = "from stream.running.shards.process import main; main()"
 # Open bins and the shuffle buffer are held once more while they are saved, and a token has an id and a mask.
 _BYTES_PER_HELD_TOKEN = 10
 _USUAL_SEQUENCE_TOKENS = 1024
@@ -67,51 +64,42 @@ def _run_in_processes(job: ShardedJob, board: Board, count: int, threads: int, c
     job = replace(job, settings=replace(job.settings, workers="auto" if has_workers else 0))
     assignment, waiting = dumps((job, cores if has_workers else None)), iter(range(job.count))
     with ExitStack() as stack:
-        lifeline = stack.enter_context(Lifeline())
-        processes = [stack.enter_context(_Process(lifeline, threads)) for _ in range(count)]
+        try:
+            processes = [stack.enter_context(closing(_Process(threads))) for _ in range(count)]
+        except OSError as error:
+            raise cannot_run(error) from error
         for process in processes:
-            process.assign(assignment)
+            process.send(assignment)
             process.go_on(waiting)
-        while busy := {process.connection: process for process in processes if process.shard is not None}:
-            for connection in wait(busy, REPORT_SECONDS):
-                process = busy[connection]  # type: ignore[index]
+        while busy := [process for process in processes if process.shard is not None]:
+            ready = wait([process.connection for process in busy], REPORT_SECONDS)
+            for process in (process for process in busy if process.connection in ready):
                 board.post(news := process.news())
                 if news.outcome is not None:
                     process.go_on(iter(()) if board.is_stopping else waiting)
-            for process in busy.values() if board.is_stopping else ():
+            for process in busy if board.is_stopping else ():
                 process.stop()
 
 
-class _Process:
-    """It is sent the job, and then each shard's number in turn, or None to stop. It answers with news."""
+class _Process(Child):
+    """The driver's side of `process.py`."""
 
-    def __init__(self, lifeline: Lifeline, threads: int) -> None:
-        self.connection, theirs = Pipe()
+    def __init__(self, threads: int) -> None:
+        super().__init__("stream.running.shards.process", thread_variables(threads), _inherited())
         self.shard: int | None = None
         self._is_stopped = False
-        variables = thread_variables(threads) | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        with theirs, signals_held():
-            # An input may be a descriptor that the command has inherited, so those are all passed on.
-            os.set_inheritable(theirs.fileno(), True)
-            arguments = map(str, (theirs.fileno(), os.getpid(), lifeline.descriptor, int(speaks_of_flags())))
-            command = [sys.executable, "-P", "-c", _PROGRAM, *arguments]
-            self._process = subprocess.Popen(command, env=os.environ | variables, close_fds=False)
-
-    def assign(self, assignment: bytes) -> None:
-        with suppress(OSError):  # If it has died, that is the next news.
-            self.connection.send_bytes(assignment)
 
     def go_on(self, waiting: Iterator[int]) -> None:
         self.shard = next(waiting, None)
         if self.shard is None:
-            self._process.kill()  # It holds nothing that is needed, and its memory may be.
+            self.kill()
         else:
-            self.assign(dumps(self.shard))
+            self.send(dumps(self.shard))
 
     def stop(self) -> None:
         if not self._is_stopped:
             self._is_stopped = True
-            self.assign(dumps(None))
+            self.send(dumps(None))
 
     def news(self) -> News:
         assert self.shard is not None
@@ -122,10 +110,9 @@ class _Process:
             failure = DataError(f"the process of shard {self.shard} was killed or crashed; {advice}")
             return News(self.shard, outcome=failure)
 
-    def __enter__(self) -> "_Process":
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        self._process.wait()
-        self.connection.close()
+def _inherited() -> Iterator[int]:
+    """The descriptors that this process was started with. An input or the list of rejects may be named as one."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            yield from [descriptor] * os.get_inheritable(descriptor)

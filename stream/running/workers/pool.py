@@ -1,41 +1,40 @@
 """The worker processes of one run, and the tasks on their way to them and back."""
 
 import logging
-import multiprocessing.resource_tracker
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Future
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from multiprocessing.connection import wait
 from typing import Any
 
-import loky
-import loky.backend.resource_tracker
-
-from stream.errors import DataError, SettingsError, Stopped, speaks_of_flags
+from stream.errors import DataError, SettingsError, Stopped
 from stream.model.batches import Batch
 from stream.model.positions import BatchPosition, InputPosition
-from stream.running.children import Lifeline, signals_held
+from stream.running.children import Child, cannot_run, dumps
 from stream.running.steps import Outcome
 from stream.running.tokenizer import Identity
 from stream.running.workers import worker
-from stream.running.workers.slots import Slot
+from stream.running.workers.slots import NUMBER_BYTES, Slot
 from stream.running.workers.worker import Assignment, Report
-from stream.threads import Signal
+from stream.threads import Job, Signal
 
 log = logging.getLogger("stream")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Task:
-    """`positions` are those of its batches, which stay behind: each holds its raw records."""
+    """`positions` are those of its batches, which stay behind: each holds its raw records.
+
+    It has `ended` when it `is_done`, or when a worker has died.
+    """
 
     slot: int
     positions: list[BatchPosition | None]
-    done: "Future[None]"
-    ended: Signal
+    ended: Signal = field(default_factory=Signal)
+    is_done: bool = False
 
 
 class Pool:
@@ -43,22 +42,18 @@ class Pool:
 
     def __init__(self, accept: Callable[[Identity | None], None]) -> None:
         self._accept = accept
-        self._executor: Any = None
-        self._slots: list[Slot] = []
-        self._lifeline: Lifeline | None = None
+        self._held = ExitStack()
         self._free = deque[int]()
+        self._tasks: dict[int, Task] = {}
         self._warned: set[str] = set()
         # Closing must not take a slot from under its user.
         self._sending, self._receiving = threading.Lock(), threading.Lock()
-        self._is_closed = False
+        self._is_closed = self._is_broken = False
 
-    def start(self, assignment: Assignment, count: int, threads: dict[str, str], most_tasks: int) -> Task:
+    def start(self, assignment: Assignment, count: int, variables: dict[str, str], most_tasks: int) -> Task:
         """No more than `most_tasks` may be under way. It sends the first, an empty one that shows a worker is ready."""
-        if multiprocessing.current_process().daemon:
-            raise SettingsError("a daemon process, such as a DataLoader's worker, cannot start any; set --workers to 0")
-        with self._open(self._sending), _os_errors():
-            self._slots.extend(Slot() for _ in range(most_tasks + 1))
-            *slots, shared = self._slots
+        with self._open(self._sending):
+            *self._slots, shared = (self._held.enter_context(closing(Slot())) for _ in range(most_tasks + 1))
             try:
                 shared.put(assignment)
             except OSError:
@@ -67,34 +62,53 @@ class Pool:
                 raise SettingsError(f"a function of yours cannot be sent to --workers: {error}") from error
             self._free += range(most_tasks)
             self._trials = assignment.trials()
-            self._lifeline = Lifeline()
-            # loky would take a worker whose function loads a model for one that leaks, and start it anew.
-            variables = {"PYTHONSAFEPATH": "1", "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
-            _start_trackers()
-            self._executor = loky.ProcessPoolExecutor(
-                count,
-                initializer=worker.start,
-                initargs=(os.getpid(), self._lifeline.descriptor, shared, slots, speaks_of_flags()),
-                env=variables | threads,
-            )
-        with signals_held():  # Workers start with the first task.
-            return self.send([Batch("")])
+            tasks, self._queue = os.pipe()
+            self._held.callback(os.close, tasks)
+            self._held.callback(os.close, self._queue)
+            descriptors = [tasks, *(slot.descriptor for slot in (shared, *self._slots))]
+            workers = [
+                self._held.enter_context(closing(Child(worker.__name__, variables, descriptors))) for _ in range(count)
+            ]
+            for each in workers:
+                each.send(dumps((tasks, shared, self._slots)))
+            self._held.callback(Job("workers", lambda: self._watch(workers), holds_exit=False).join)
+            self._held.callback(workers[0].kill)
+        return self.send([Batch("")])
+
+    def _watch(self, workers: list[Child]) -> None:
+        """Until one of them ends, which ends them all."""
+        with suppress(EOFError, OSError):
+            while True:
+                connection: Any
+                for connection in wait([each.connection for each in workers]):
+                    task = self._tasks[int.from_bytes(connection.recv_bytes())]
+                    task.is_done = True
+                    task.ended.set()
+        self._is_broken = True
+        for each in workers:
+            each.kill()
+        for task in list(self._tasks.values()):
+            task.ended.set()
 
     def send(self, batches: list[Batch[Any]]) -> Task:
         sent = [batch.changed(progress=batch.progress and _STAND_IN) for batch in batches]
         expected = list(map(self._trials.expectation, sent))
-        with self._open(self._sending), _os_errors():
+        with self._open(self._sending):
             self._slots[number := self._free.popleft()].put(list(zip(sent, expected, strict=True)))
-            done = self._executor.submit(worker.work, number)
-        task = Task(number, [batch.progress for batch in batches], done, Signal())
-        done.add_done_callback(lambda _, ended=task.ended: ended.set())
+            task = self._tasks[number] = Task(number, [batch.progress for batch in batches])
+            os.write(self._queue, number.to_bytes(NUMBER_BYTES))
+        if self._is_broken:
+            task.ended.set()
         return task
 
     def receive(self, task: Task) -> Outcome:
         """The results of a task that has ended, and the error that came after them."""
-        with self._open(self._receiving), _os_errors():
-            task.done.result()
+        with self._open(self._receiving):
+            if not task.is_done:
+                advice = "if memory ran out, lower --workers; a folder resumes from its last commit"
+                raise DataError(f"a worker process was killed or crashed; {advice}")
             report: Report = self._slots[task.slot].get()
+        del self._tasks[task.slot]
         self._free.append(task.slot)
         for warning in (each for each in report.warnings if each not in self._warned):
             self._warned.add(warning)
@@ -105,54 +119,19 @@ class Pool:
         return [_placed(position, result) for position, results in placed for result in results], report.error
 
     def close(self) -> None:
-        """Workers hold nothing that is needed, so they are killed."""
         self._is_closed = True
         with self._sending, self._receiving:
-            if self._executor is not None:
-                self._executor.shutdown(kill_workers=True)
-            while self._slots:
-                self._slots.pop().close()
-            if self._lifeline is not None:
-                self._lifeline.close()
-            self._executor = self._lifeline = None
+            self._held.close()
 
     @contextmanager
     def _open(self, lock: threading.Lock) -> Iterator[None]:
         with lock:
             if self._is_closed:
                 raise Stopped
-            yield
-
-
-def _start_trackers() -> None:
-    """loky has two small processes that remove its semaphores after a kill, and that inherit this environment.
-
-    Like the workers, they must not import a `tokenize.py` in the current folder in place of Python's own.
-    """
-    variables = {"PYTHONSAFEPATH": "1", "PYTHONWARNINGS": "ignore"}
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        multiprocessing.resource_tracker.ensure_running()
-        loky.backend.resource_tracker.ensure_running()
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
-
-
-@contextmanager
-def _os_errors() -> Iterator[None]:
-    try:
-        yield
-    except BrokenExecutor as error:
-        advice = "if memory ran out, lower --workers; a folder resumes from its last commit"
-        raise DataError(f"a worker process was killed or crashed; {advice}") from error
-    except (OSError, NotImplementedError) as error:
-        advice = "lower --workers, or set it to 0 where there is no /dev/shm"
-        raise DataError(
-            f"cannot run the worker processes: {getattr(error, 'strerror', None) or error}; {advice}"
-        ) from error
+            try:
+                yield
+            except OSError as error:
+                raise cannot_run(error) from error
 
 
 def _cut_before(line: int) -> InputPosition:

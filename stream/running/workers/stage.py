@@ -47,9 +47,7 @@ class Workers:
     def are_ready(self) -> bool:
         """Never, if they could not start. The run then goes on without them."""
         starting = self._starting
-        if not starting.ended.is_set or starting.error is not None:
-            return False
-        return starting.result().ended.is_set and starting.result().done.exception() is None
+        return starting.ended.is_set and starting.error is None and starting.result().is_done
 
     def _start(self) -> "Task":
         from stream.running.workers.worker import Assignment
@@ -162,7 +160,7 @@ class _Switch:
 def _count(run: Run, batch: Batch[Any], cores_used: float) -> int:
     import multiprocessing
 
-    if multiprocessing.current_process().daemon:  # Python lets it start none.
+    if multiprocessing.current_process().daemon:  # Such as a DataLoader's worker, which has others beside it.
         return 0
     cores, tokenizer = run.host.cores or usable_cores(), run.tokenizer.get()
     # Packed rows are taken apart as they are read, which leaves little to do.

@@ -4,13 +4,14 @@ import logging
 import os
 from dataclasses import dataclass, field
 from logging.handlers import BufferingHandler
+from multiprocessing.connection import Connection
 from typing import Any
 
 from stream.model.batches import Batch, Step
-from stream.running.children import become_child, note_traceback
+from stream.running.children import note_traceback
 from stream.running.steps import Steps, through
 from stream.running.tokenizer import Identity, identity_of
-from stream.running.workers.slots import Slot
+from stream.running.workers.slots import NUMBER_BYTES, Slot
 from stream.running.workers.trials import Trials
 from stream.settings import Settings
 from stream.tokenizer.loading import begin_loading
@@ -76,17 +77,10 @@ class _Worker:
         slot.put(report)
 
 
-_worker: _Worker
-
-
-def start(parent: int, lifeline: int, assignment: Slot, slots: list[Slot], speaks_of_flags: bool) -> None:
-    global _worker
-    become_child(parent, lifeline, speaks_of_flags)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # The run's stdin may be its input.
-    del os.environ["PYTHONSAFEPATH"]  # That was for this interpreter, and not for any that a user's function starts.
-    _worker = _Worker(assignment, slots)
-
-
-def work(number: int) -> None:
-    """Replace the batches in a slot by their Report."""
-    _worker.work(number)
+def main(run: Connection) -> None:
+    """All workers take the numbers of slots from one pipe. Each replaces a slot's batches by their Report."""
+    tasks, assignment, slots = run.recv()
+    worker = _Worker(assignment, slots)
+    while number := os.read(tasks, NUMBER_BYTES):
+        worker.work(int.from_bytes(number))
+        run.send_bytes(number)
