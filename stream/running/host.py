@@ -5,17 +5,20 @@ import gc
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stream.running.progress import LogProgress, Progress
 from stream.settings import PathLike, Settings
-from stream.threads import Job, Signal, stopped_by
+from stream.threads import Call, Job, Signal, stopped_by
 from stream.tokenizer.loading import load_tokenizer
 
 if TYPE_CHECKING:
     from stream.tokenizer.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
+# For a thread to run in order. None ends it.
+Calls = SimpleQueue[Call[Any] | None]
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -50,6 +53,8 @@ class Host:
     loop_token: Any = None
     # Is given each cursor of a queue that has been committed to the folder.
     on_commit: Callable[[Any], object] | None = None
+    # By the name of a stage, a thread that outlasts the run and does its work. An engine's cache belongs to a thread.
+    lent_threads: dict[str, Calls] = field(default_factory=dict)
     # The threads that the run has started. They may outlast its result by a batch.
     jobs: list[Job[Any]] = field(default_factory=list)
     # The tokenizers that the run has loaded for itself, which are released once its threads have ended.
@@ -64,6 +69,16 @@ class Host:
         with stopped_by(lambda: self.stop.is_set):
             self.jobs.append(job := Job(name, work, self.stop.set))
         return job
+
+    def start_thread(self, name: str) -> Calls:
+        def serve() -> None:
+            while call := calls.get():
+                call.run()
+                del call
+
+        calls = Calls()
+        self.jobs.append(Job(name, serve, holds_exit=False))
+        return calls
 
     def join(self) -> None:
         """Wait for the run's threads, including those that the first one starts meanwhile."""

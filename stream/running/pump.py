@@ -9,7 +9,6 @@ import math
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, aclosing, suppress
 from functools import partial
-from queue import SimpleQueue
 from types import TracebackType
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -19,7 +18,7 @@ from anyio.abc import TaskGroup
 from stream.errors import Stopped
 from stream.model.batches import Batch
 from stream.running.host import Host
-from stream.threads import Call, Handoff, Job
+from stream.threads import Call, Handoff
 
 Item = TypeVar("Item")
 Given = TypeVar("Given", covariant=True)
@@ -131,15 +130,10 @@ class StageThread:
     """
 
     def __init__(self, name: str, host: Host) -> None:
-        self._calls = SimpleQueue[Call[Any] | None]()
+        self._is_lent = name in host.lent_threads
+        self._calls = host.lent_threads[name] if self._is_lent else host.start_thread(name)
         self._entered = ExitStack()
         self._drawn: Handoff[Any] | None = None
-        host.jobs.append(Job(name, self._serve, holds_exit=False))
-
-    def _serve(self) -> None:
-        while call := self._calls.get():
-            call.run()
-            del call
 
     def begin(self, work: Callable[..., Item], *arguments: Any) -> Call[Item]:
         self._calls.put(call := Call(partial(work, *arguments)))
@@ -167,6 +161,7 @@ class StageThread:
         if self._drawn:
             self._drawn.close()
         leaving = self.begin(self._entered.__exit__, kind, error, trace)
-        self._calls.put(None)
+        if not self._is_lent:
+            self._calls.put(None)
         await leaving.ended.awaited()
         leaving.result()

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from inside_kit import FolderRun, Stopped, command_with_megabytes_of, count_megabytes_of, faults_in
-from support import files_in, jsonl, rows, run, sequences, wait_until
+from support import files_in, jsonl, own_threads, rows, run, sequences, wait_until
 
 import stream
 from stream import Recipe, RecipeSource
@@ -239,7 +239,7 @@ def test_a_process_loads_the_tokenizer_once(monkeypatch):
     loads, load = [], Tokenizer.__init__
     monkeypatch.setattr(Tokenizer, "__init__", lambda *given, **more: loads.append(load(*given, **more)))
     pack()
-    assert (shards_in(), len(loads)) == (4, 1)
+    assert (shards_in(), len(loads), own_threads()) == (4, 1, [])
 
 
 def test_a_damaged_part_is_made_again_and_no_other_is_written():

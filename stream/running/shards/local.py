@@ -48,14 +48,14 @@ def run_locally(job: ShardedJob, board: Board, host: Host) -> None:
 
 def _run_here(job: ShardedJob, board: Board, host: Host) -> None:
     log.info("packing %d shards, one after another", job.count)
-    packer = ShardPacker(job, host=host)
-    for shard in range(job.count):
+    with closing(ShardPacker(job, host=host)) as packer:
+        for shard in range(job.count):
 
-        def watch(progress: Progress, shard: int = shard) -> None:
-            board.post(News(shard, progress))
+            def watch(progress: Progress, shard: int = shard) -> None:
+                board.post(News(shard, progress))
 
-        if not board.is_stopping:
-            board.post(News(shard, outcome=packer.pack(shard, replace(host, watch=watch))))
+            if not board.is_stopping:
+                board.post(News(shard, outcome=packer.pack(shard, replace(host, watch=watch))))
 
 
 def _run_in_processes(job: ShardedJob, board: Board, count: int, threads: int, cores: int) -> None:

@@ -15,6 +15,7 @@ from stream.running.progress import Progress
 from stream.settings import PathLike, Settings
 from stream.stored.manifest import Names
 from stream.threads import Job, stopped_by
+from stream.tokenizer.engines.choice import return_free_memory
 from stream.writing.rejects import piece_of
 
 log = logging.getLogger("stream")
@@ -59,16 +60,21 @@ class ShardPacker:
         owner = host or Host()
         self._loading = owner.tokenizer or Job("load", lambda: owner.load_tokenizer(job.settings))
         owner.jobs.append(self._loading)
+        self._tokenizing = owner.start_thread("tokenize")
+
+    def close(self) -> None:
+        self._tokenizing.put(None)
 
     def pack(self, shard: int, host: Host) -> Outcome:
         """An error that a user can cause is returned, so that Ray neither retries it nor wraps it in a traceback."""
         job = self._job
         own = replace(host, tokenizer=self._loading, cores=self._cores, jobs=[], loaded=[])
-        own.protected_paths, own.date = job.protected_paths, job.date
+        own.protected_paths, own.date, own.lent_threads = job.protected_paths, job.date, {"tokenize": self._tokenizing}
         try:
             with stopped_by(lambda: host.stop.is_set):
                 ended = run_shard(job.source, job.settings_of(shard), job.location, own, job.listings)
             own.join()
+            return_free_memory()
             return ended
         except BaseException as error:
             host.jobs += own.jobs
