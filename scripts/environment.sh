@@ -49,12 +49,15 @@ program() {
 # Unpacks the released wheels whose readers the tests load. Installing them would bring in their GPU stacks.
 trainer_sources() {
     export STREAMPACK_TRAINER_SOURCES=$PWD/.venvs/trainer-sources
-    [ -d "$STREAMPACK_TRAINER_SOURCES" ] && return
-    local wheels
+    local wheels releases=(nemo-toolkit==2.7.3 megatron-core==0.21.0 megatron-bridge==0.8.0
+        axolotl==0.21.0 addict==2.4.0 llamafactory==0.9.5 torchtitan==0.4.0)
+    [ "$(cat "$STREAMPACK_TRAINER_SOURCES/releases" 2>/dev/null)" = "${releases[*]}" ] && return
     wheels=$(mktemp -d "$PWD/.venvs/wheels.XXXXXX")
     "$bin/pip" download --quiet --disable-pip-version-check --no-deps --only-binary :all: --python-version 3.12 \
-        --platform manylinux_2_28_x86_64 --dest "$wheels" nemo-toolkit==2.7.3 megatron-core==0.21.0 megatron-bridge==0.8.0
+        --platform manylinux_2_28_x86_64 --dest "$wheels" "${releases[@]}"
     for wheel in "$wheels"/*.whl; do "$bin/python" -m zipfile -e "$wheel" "$wheels/sources"; done
+    echo "${releases[*]}" >"$wheels/sources/releases"
+    rm -rf "$STREAMPACK_TRAINER_SOURCES"
     mv "$wheels/sources" "$STREAMPACK_TRAINER_SOURCES"
     rm -r "$wheels"
 }

@@ -1,4 +1,4 @@
-"""Loads the readers of NeMo, Megatron-Bridge and Megatron-core from their released wheels, on a CPU.
+"""Loads the readers and collators of trainers from their released wheels, on a CPU.
 
 The wheels are unpacked side by side in the folder that STREAMPACK_TRAINER_SOURCES names. Their packages' initializers
 import a GPU stack, so those are skipped. The modules in _RUN run unchanged, and any other is a mock.
@@ -37,7 +37,42 @@ _RUN = {
     "megatron.bridge.data.packing.parquet",
     "megatron.bridge.data.packing.paths",
     "megatron.bridge.utils.safe_pickle",
+    "addict.addict",
+    "axolotl.core.builders.causal",
+    "axolotl.utils.collators.batching",
+    "axolotl.utils.data.sft",
+    "axolotl.utils.data.shared",
+    "axolotl.utils.data.wrappers",
+    "axolotl.utils.dict",
+    "llamafactory.data.collator",
+    "llamafactory.data.data_utils",
+    "llamafactory.data.loader",
+    "llamafactory.extras.constants",
+    "llamafactory.extras.misc",
+    "llamafactory.hparams.data_args",
+    "torchtitan.components.data.collators",
+    "torchtitan.components.data.dataset",
+    "torchtitan.components.data.loader",
+    "torchtitan.components.data.types",
+    "torchtitan.components.loss",
+    "torchtitan.config.configurable",
+    "torchtitan.models.deepseek_v3.mtp",
 }
+# Those that are mocked where they are not run. The last two are what torchtitan imports.
+_PACKAGES = {name.partition(".")[0] for name in _RUN} | {"grain", "spmd_types"}
+# Names that a package takes from one of its modules.
+_EXPORTS = {
+    "addict": {"Dict": "addict"},
+    "axolotl.utils.collators": dict.fromkeys(
+        ["DataCollatorForSeq2Seq", "BatchSamplerDataCollatorForSeq2Seq", "V2BatchSamplerDataCollatorForSeq2Seq"],
+        "batching",
+    ),
+    "torchtitan.config": {"Configurable": "configurable"},
+}
+# These cannot be mocks: whatever derives from a mock, or is decorated by one, is a mock too.
+_STAND_INS = {"Dataset": object, "TrainerBuilderBase": object}
+_STAND_INS |= {name: type(name, (), {"Config": object}) for name in ("Decoder", "TransformerBlock")}
+_STAND_INS |= {"local_compile": lambda *given, **named: lambda function: function, "is_pillow_available": lambda: False}
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -47,12 +82,13 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name, path, target=None):
         if name in _RUN:
             return importlib.util.spec_from_file_location(name, self._sources / f"{name.replace('.', '/')}.py")
-        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in ("nemo", "megatron") else None
+        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in _PACKAGES else None
 
     def exec_module(self, module):
-        mock = MagicMock(name=module.__name__)
-        mock.Dataset = object  # NeMo's datasets derive from it, and a mock base would make them mocks.
-        module.__getattr__ = lambda name: getattr(mock, name)
+        mock, exports = MagicMock(name=module.__name__, **_STAND_INS), _EXPORTS.get(module.__name__, {})
+        module.__getattr__ = lambda name: getattr(
+            _load(f"{module.__name__}.{exports[name]}") if name in exports else mock, name
+        )
 
 
 @cache
@@ -112,3 +148,16 @@ def megatron_gpt_dataset():
 
 def megatron_dataset_builder():
     return _load("megatron.core.datasets.blended_megatron_dataset_builder")
+
+
+def axolotl(module):
+    return _load(f"axolotl.{module}")
+
+
+def llama_factory(module):
+    return _load(f"llamafactory.{module}")
+
+
+def torchtitan(module):
+    """After this, `stream.torch.titan` can be imported."""
+    return _load(f"torchtitan.{module}")

@@ -23,10 +23,14 @@ def corpus():
 
 def samples_of(prefix, validation=None):
     """The training and the validation samples of one epoch, each with its last label."""
-    module = released.megatron_gpt_dataset()
     paths = {"blend": ([str(prefix)], None), "split": "90,10,0"}
     if validation:
         paths = {"blend_per_split": [([str(prefix)], None), ([str(validation)], None), None]}
+    return samples_in(paths)
+
+
+def samples_in(paths):
+    module = released.megatron_gpt_dataset()
     config = module.GPTDatasetConfig(
         random_seed=1234,
         sequence_length=SAMPLE_LENGTH,
@@ -38,7 +42,7 @@ def samples_of(prefix, validation=None):
     )
     builder = released.megatron_dataset_builder().BlendedMegatronDatasetBuilder
     train, valid, _ = builder(module.GPTDataset, [None] * 3, lambda: True, config).build()
-    splits = [[split[place] for place in range(len(split))] for split in (train, valid)]
+    splits = [[split[place] for place in range(len(split))] for split in (train, valid or ())]
     return [[[*each["tokens"].tolist(), each["labels"][-1].item()] for each in split] for split in splits]
 
 

@@ -1,12 +1,14 @@
 """Seeded records, a way to pack them, and a tiny model. What is expected always comes from the records."""
 
 import random
+from pathlib import Path
 
 import datasets
 import tokenizers
 import torch
 import transformers
 import trl
+from support import jsonl, run
 
 import stream
 from stream.torch import TrainerMixin
@@ -45,6 +47,15 @@ def pack_folder(records, folder, shards=1, **options):
     for shard in range(shards):
         stream.pack_to_folder_sync(records, folder, shard=(shard, shards), **options)
     return str(folder)
+
+
+def printed_for(records, *flags):
+    """Packs them, or a path, by the command. Gives the lines that it then prints for the trainer."""
+    if not isinstance(source := records, str):
+        Path(source := "records.jsonl").write_bytes(jsonl(records))
+    done = run("pack", source, *flags)
+    assert done.returncode == 0, done.stderr
+    return "# Next" + done.stderr.decode().split("\n\n# Next")[1]
 
 
 def held_out(folder):
