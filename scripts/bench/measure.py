@@ -25,6 +25,7 @@ class Run:
     own_cpu_seconds: float
     busiest_thread_seconds: float
     megabytes: float
+    largest_megabytes: float
     first_output: float
     result: dict[str, Any]
 
@@ -86,9 +87,9 @@ class Contender:
         if len(reports) == 1:
             result |= reports[0]
         # Sampling can miss the peak of the largest single process, which Linux gives in kilobytes.
-        megabytes = max(summed, usage.ru_maxrss * 1024) / 1e6
+        megabytes = max(summed / 1e6, largest := usage.ru_maxrss * 1024 / 1e6)
         cpu = usage.ru_utime + usage.ru_stime
-        self.runs.append(Run(seconds, cpu, own, sampler.busiest_thread, megabytes, first_output, result))
+        self.runs.append(Run(seconds, cpu, own, sampler.busiest_thread, megabytes, largest, first_output, result))
         return self.runs[-1]
 
     def median(self, measure: str) -> float:

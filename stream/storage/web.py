@@ -1,4 +1,8 @@
-"""Files on HTTP servers. Each function here is one attempt, and what they give is never a mix of two versions."""
+"""Files on HTTP servers. Each function here is one attempt, and what they give is never a mix of two versions.
+
+Mirrors behind one URL may give the same file different ETags. So after such a change the file is read from its start
+again, and the run goes on only if its size and all bytes already read are the same.
+"""
 
 import hashlib
 import re

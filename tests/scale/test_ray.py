@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from inside_kit import FolderRun, Stopped
+from inside_kit import FolderRun, Stopped, command_with_megabytes_of
 from scale_kit import (
     COMMAND,
     FLAGS,
@@ -27,7 +27,7 @@ from scale_kit import (
     wait_for,
     write_recipe,
 )
-from support import imported, needs
+from support import files_in, imported, needs
 
 import stream
 from stream import Stats
@@ -135,8 +135,8 @@ def test_a_killed_worker_resumes_and_the_rows_are_those_of_shards_run_by_hand():
     total = Stats.total([by_hand("hand", shard, 2, rejects=f"hand{shard}", **options) for shard in (0, 1)], 256)
     assert json.loads(Path("stats.json").read_text()) == total.to_dict()
     assert rows("out") == rows("hand")
-    for shard in (0, 1):
-        assert Path(f"bad-0000{shard}-of-00002.jsonl").read_text() == Path(f"hand{shard}").read_text() != ""
+    pieces = [Path(f"hand{shard}").read_text() for shard in (0, 1)]
+    assert all(pieces) and Path("bad.jsonl").read_text() == "".join(pieces) and not list(Path().glob("bad-*"))
 
 
 def test_a_quiet_run_only_warns_of_a_killed_worker_and_its_ray_dies_with_it():
@@ -183,6 +183,25 @@ def test_ray_goes_on_from_shards_begun_by_hand_with_their_count_and_date(cluster
     for shard in range(5):
         by_hand("hand", shard, 5)
     assert rows("out") == rows("hand")
+
+
+def test_a_large_job_has_the_same_bytes_as_on_one_machine_and_either_resumes_the_other(cluster):
+    flags, env = cluster
+    for file in range(3):
+        Path(f"in/b{file}.jsonl").write_bytes(lines(texts(6000, f"b{file}")))
+
+    def pack(folder, *more):
+        arguments = [*command_with_megabytes_of(1000), "pack", "in", *FLAGS, "--out-dir", folder, "-q", *more]
+        return subprocess.run(arguments, env=env, capture_output=True, timeout=300).returncode
+
+    assert pack("whole") == 0 and len(list(Path("whole").glob("manifest-*"))) == 4
+    whole = Path("in/b2.jsonl").read_bytes()
+    for folder, first, second in (("one", flags, []), ("two", [], flags)):
+        Path("in/b2.jsonl").write_bytes(whole[:-3] + b"??\n")
+        assert pack(folder, *first) == 1
+        Path("in/b2.jsonl").write_bytes(whole)
+        assert pack(folder, *second) == 0
+        assert files_in(folder, "part-*") == files_in("whole", "part-*")
 
 
 def test_a_recipe_divides_its_budget_and_gives_the_rows_of_shards_run_by_hand(cluster):
