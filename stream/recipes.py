@@ -57,7 +57,7 @@ class RecipeSource:
         self.options = {key: getattr(checked, key) for key in options}
 
     def settings(self, base: Settings) -> Settings:
-        return dataclasses.replace(base, **_overridden(vars(base), self.options))
+        return dataclasses.replace(base, **_overridden(vars(base), self.options)) if self.options else base
 
 
 class PlainInput(RecipeSource):

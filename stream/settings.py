@@ -414,7 +414,7 @@ class Settings:
     @property
     def given_shape(self) -> Shape | None:
         """The shape that the flags decide, if they do."""
-        return next(iter(self._flagged_shapes()), None)
+        return self.shape or (next(iter(self._flagged_shapes()), None) if self.field_paths else None)
 
     @property
     def field_paths(self) -> list[str]:
@@ -451,7 +451,7 @@ class Settings:
     @property
     def share(self) -> tuple[int, int]:
         """This run's shard and the number of shards."""
-        return _shard(self.shard or (0, 1))
+        return _shard(self.shard) if self.shard else (0, 1)
 
     @property
     def budget(self) -> int | None:
@@ -472,8 +472,8 @@ DEFAULTS: dict[str, Any] = {declared.name: declared.default for declared in data
 
 def _checked(declared: dataclasses.Field[Any], value: Any) -> Any:
     rules = declared.metadata
-    if value is None and declared.default is None:
-        return None
+    if value is declared.default:
+        return value
     if rules["convert"]:
         return rules["convert"](value)
     if (allowed := choices(declared.type)) and value not in allowed:

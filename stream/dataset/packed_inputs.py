@@ -12,6 +12,7 @@ from stream.dataset.pieces import has_pieces, refuse_parting, refuse_scattering
 from stream.errors import DataError, SettingsError, StreamError, io_errors, printable, worded
 from stream.formats import FORMATS, files_of, format_of
 from stream.formats.reading import stored_layout
+from stream.formats.zstd_frames import may_have_index
 from stream.model.layout import RowLayout
 from stream.settings import FormatName, PathLike, Settings
 from stream.storage.inputs import PART_NAME, Input
@@ -191,6 +192,8 @@ def _single(each: Input, names: set[str]) -> Input | None:
     if f"{stem}.bin" in names and (suffix == "sums" or (suffix == "idx" and _is_binary(each))):
         return None
     if each.size is None or format is None:
+        return each
+    if format == "jsonl" and (is_url(each.name) or not may_have_index(each.name, each.size)):
         return each
     is_binary, layout = _is_binary(each), None
     if is_binary and getattr(each, "url", each.name) != each.name:  # It is fetched by its name, which leaves those out.

@@ -1,7 +1,9 @@
 """Lines as small independent zstd frames, between a mark and an index that any zstd decoder skips."""
 
+import os
 import struct
 from array import array
+from contextlib import suppress
 from functools import partial
 from typing import IO
 
@@ -88,6 +90,17 @@ class FrameWriter:
         self._file.write(_SKIPPABLE.pack(OWN_SKIPPABLE, len(stored) + _END.size))
         self._file.write(stored + _END.pack(len(stored), _CLOSING))
         return seal_of(stored)
+
+
+def may_have_index(path: str, size: int) -> bool:
+    """The quickest look at a local file, for a listing of very many. False too if it cannot be read."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return os.pread(descriptor, len(_CLOSING), size - len(_CLOSING)) == _CLOSING
+        finally:
+            os.close(descriptor)
+    return False
 
 
 def frames_index(file: Ranges) -> Index | None:

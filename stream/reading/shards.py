@@ -60,7 +60,8 @@ def share_of(
         # Shards that interleave a file's records must all see the same file.
         division = [(cuts, size if len(cuts) > 1 else None) for cuts, size in zip(owners, sizes, strict=True)]
         return share, Division(listing, _digest(division))
-    return [replace(each, stride=shards, residues=(shard,)) for each in inputs], Division(listing, BY_RECORD)
+    share = [replace(each, stride=shards, residues=(shard,)) for each in inputs] if shards > 1 else list(inputs)
+    return share, Division(listing, BY_RECORD)
 
 
 def _dealt(sizes: list[int], shards: int, fineness: int) -> tuple[list[list[int]], float]:

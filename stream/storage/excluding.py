@@ -29,7 +29,7 @@ def refuse_doubtful(found: list[Input]) -> None:
 def refuse_splits(found: list[Input]) -> None:
     """A dataset's folder often holds its test split too. Only what tells the files apart is looked at."""
     names = [each.name for each in found]
-    if any(PART_NAME.match(os.path.basename(name)) and "validation-" in name for name in names):
+    if any("validation-" in name and PART_NAME.match(os.path.basename(name)) for name in names):
         return  # An output folder's manifest tells its splits apart.
     # The folders that the first and last name share are those that all do.
     shared = takewhile(lambda pair: pair[0] == pair[1], zip(names[0].split("/"), names[-1].split("/"), strict=False))

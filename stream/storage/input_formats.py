@@ -44,5 +44,7 @@ _BINARY = re.compile(rb"(?s).{0,7}[\0-\x08\x0e-\x1f\xff]")
 
 def table_format(start: bytes) -> InputFormat | None:
     """The format of the file that begins so, if that is a table."""
-    table = next((each for each in TABLE_FORMATS if start.startswith(each.start)), None)
-    return table if table and (start == table.start or _BINARY.match(start)) else None
+    for table in TABLE_FORMATS:
+        if start.startswith(table.start):
+            return table if start == table.start or _BINARY.match(start) else None
+    return None

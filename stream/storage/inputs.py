@@ -46,7 +46,7 @@ class Input:
     @property
     def label(self) -> str:
         """The name as outputs and checkpoints hold it: valid text, whatever bytes the file system has."""
-        return os.fsencode(self.name).decode(errors="backslashreplace")
+        return self.name if self.name.isascii() else os.fsencode(self.name).decode(errors="backslashreplace")
 
 
 def _suffix(name: str) -> str:
@@ -60,7 +60,7 @@ def uncompressed_name(name: str) -> str:
 
 def format_named(name: str) -> InputFormat | None:
     """The format that the name suggests, in any letter case and before any suffix of compression."""
-    return _FORMAT_OF_SUFFIX.get(_suffix(uncompressed_name(name)))
+    return _FORMAT_OF_SUFFIX.get(_suffix(name)) or _FORMAT_OF_SUFFIX.get(_suffix(uncompressed_name(name)))
 
 
 def plain_suffix(name: str) -> str | None:

@@ -63,7 +63,7 @@ def list_pattern(pattern: str, exclude: Any, *, follow: bool = False, asks: bool
         raise SettingsError("--follow works on local files, not on URLs")
     with io_errors(pattern, "list it"):
         found = _expand(pattern, follow, exclude or ())
-    if found and not (found := [each for each in found if not is_excluded(each.name, exclude or ())]):
+    if found and exclude and not (found := [each for each in found if not is_excluded(each.name, exclude)]):
         return []
     if asks and not follow:
         refuse_doubtful(found)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 from stream.errors import io_errors
@@ -25,11 +26,11 @@ def list_local(pattern: str, follow: bool, is_excluded: IsExcluded) -> list[Inpu
         SavedDatasets(matched, _start_of).warn_if_unlisted(os.path.normpath(pattern))
     inputs = []
     for name, is_doubtful in data_files(matched, in_folders, _start_of, heeds_saved_datasets=heeds_saved_datasets):
-        with io_errors(name, "read it"):
-            try:
-                inputs.append(Input(name, is_doubtful=True) if is_doubtful else _local_input(name))
-            except FileNotFoundError:
-                if not follow:
+        try:
+            inputs.append(Input(name, is_doubtful=True) if is_doubtful else _local_input(name))
+        except OSError as error:
+            if not (follow and isinstance(error, FileNotFoundError)):
+                with io_errors(name, "read it"):
                     raise
     return _with_links_marked(inputs)
 
@@ -38,7 +39,8 @@ def _found(pattern: str, follow: bool, is_excluded: IsExcluded) -> tuple[set[str
     """The files that the pattern matches, and those in the folders that it matches."""
     # A name that exists is never a glob, whatever characters it holds.
     matches = [pattern] if os.path.lexists(pattern) else matches_of(os.path.expanduser(pattern), is_excluded)
-    matches = [each for each in matches if not _is_in_output(each, pattern)]
+    is_in_output = cache(partial(_is_in_output, pattern))
+    matches = [each for each in matches if not is_in_output(os.path.dirname(each))]
     matched, in_folders = set[str](), set[str]()
     for match in matches:
         if not os.path.isdir(match):
@@ -49,9 +51,8 @@ def _found(pattern: str, follow: bool, is_excluded: IsExcluded) -> tuple[set[str
     return matched, in_folders
 
 
-def _is_in_output(match: str, pattern: str) -> bool:
+def _is_in_output(pattern: str, folder: str) -> bool:
     """A wildcard does not lead into an output folder, or into the one within it that has its validation split."""
-    folder = os.path.dirname(match)
     folders = [folder, os.path.dirname(folder)] if os.path.basename(folder) == "validation" else [folder]
     return any(not os.path.expanduser(pattern).startswith(each) and _is_output(each) for each in folders)
 
@@ -60,8 +61,9 @@ def _walk(folder: str, is_excluded: IsExcluded, ancestors: tuple[str, ...]) -> I
     real = os.path.realpath(folder)
     if real in ancestors:  # A loop of links.
         return
+    prefix = os.path.normpath(os.path.join(folder, "_"))[:-1]
     for name, is_folder in entries_of(folder, is_excluded):
-        path = os.path.normpath(os.path.join(folder, name))
+        path = prefix + name
         if not is_folder:
             yield path
         elif not name.startswith(".") and name not in ("__MACOSX", LOST_AND_FOUND) and not _is_output(path):

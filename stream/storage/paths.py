@@ -2,10 +2,12 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path, PurePath
 
-from stream.errors import DataError, io_errors
+from stream.errors import DataError
 from stream.settings import PathLike
 
 STDIN = "<stdin>"
@@ -26,22 +28,25 @@ def is_regular_or_new(path: PathLike) -> bool:
 
 def refuse_overwriting(inputs: list[str], outputs: Iterable[PathLike]) -> None:
     """Refuse an output file that is one of the named inputs under any name, or an output folder that holds one."""
+    urls, real_folder = list(filter(is_url, inputs)), cache(os.path.realpath)
     for output in outputs:
-        for name in filter(is_url, inputs):  # An output URL may come as a Path, which has lost a slash.
+        for name in urls:  # An output URL may come as a Path, which has lost a slash.
             if f"{PurePath(name)}/".startswith(f"{PurePath(output)}/"):
                 raise DataError("this input would be overwritten by the output; choose another", name)
         if not (os.path.isfile(output) or os.path.isdir(output)):
             continue
         target, inside = os.stat(output), os.path.realpath(output) + os.sep
         for name in inputs:
-            if name == STDIN or os.path.exists(name):
-                with io_errors(name, "read it"):
-                    try:
-                        status = os.fstat(0) if name == STDIN else os.stat(name)
-                    except FileNotFoundError:  # A followed file may leave at any time.
-                        continue
-                if os.path.samestat(status, target) or (name != STDIN and os.path.realpath(name).startswith(inside)):
-                    raise DataError(f"this input would be overwritten by the output {output}; choose another", name)
+            try:
+                status = os.fstat(0) if name == STDIN else os.lstat(name)
+                is_link = stat.S_ISLNK(status.st_mode)
+                status = os.stat(name) if is_link else status
+            except (OSError, ValueError):  # It is no local file, or has left. Reading it says what is wrong.
+                continue
+            folder, base = os.path.split(name)
+            real = os.path.realpath(name) if is_link else os.path.join(real_folder(folder), base)
+            if os.path.samestat(status, target) or (name != STDIN and real.startswith(inside)):
+                raise DataError(f"this input would be overwritten by the output {output}; choose another", name)
 
 
 def cache_folder() -> Path:
