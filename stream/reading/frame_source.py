@@ -7,6 +7,7 @@ from typing import IO, Any
 from stream.errors import DataError, io_errors
 from stream.reading.formats import ChooseColumns, cutter_for
 from stream.reading.formats.json_lists import KindOfItem
+from stream.reading.formats.json_text import LineCutter
 from stream.reading.formats.spreadsheets import SheetCutter
 from stream.reading.framing import Framer
 from stream.reading.objects import iterable_frames, numbered
@@ -14,14 +15,15 @@ from stream.reading.raw_records import Frames, FrameStream
 from stream.reading.tables import table_records
 from stream.settings import Settings
 from stream.storage.compression import decompressed
-from stream.storage.input_formats import TEXT, InputFormat, table_format
-from stream.storage.inputs import Input, format_named
-from stream.storage.local import CHUNK_BYTES, IDLE, Chunks, cut, gathered
+from stream.storage.input_formats import JSON, TEXT, InputFormat, table_format
+from stream.storage.inputs import Input, format_named, uncompressed_name
+from stream.storage.local import CHUNK_BYTES, IDLE, Chunks, cut, first_bytes, gathered
 from stream.storage.opening import chunks_of, open_seekable
 from stream.storage.paths import STDIN
 
 # With the size of a chunk, this bounds a batch.
 _MOST_RECORDS = 16_384
+_SMALL_BYTES = 64 << 10
 
 
 class FrameSource:
@@ -47,7 +49,27 @@ class FrameSource:
         self.bytes_read = 0
 
     def frames(self, each: Input) -> FrameStream:
-        return capped(self.unpacker()(self.stored_frames(each)), each.name)
+        if whole := self._small_jsonl(each):
+            yield whole
+        else:
+            yield from capped(self.unpacker()(self.stored_frames(each)), each.name)
+
+    def _small_jsonl(self, each: Input) -> Frames | None:
+        """The records of a small local file of ordinary JSONL, for a third of the cost. None leaves it to be streamed.
+
+        So it is with any fault, and with anything that might be a packed row.
+        """
+        most = min(self.batch_bytes, self.limit)
+        if not (each.inode and each.size and each.size <= min(most, _SMALL_BYTES) and format_named(each.name) is JSON):
+            return None
+        plain = _whole(each.name, each.size, most)
+        if not plain.startswith(b'{"') or b'"seq_' in plain:
+            return None
+        [frames] = LineCutter(self.limit).feed(plain if plain.endswith(b"\n") else plain + b"\n")
+        if len(frames.records) > _MOST_RECORDS:
+            return None
+        self.bytes_read += each.size
+        return frames
 
     def unpacker(self) -> Callable[[FrameStream], FrameStream]:
         """What turns the stored records of one input into those to pack. Here they are the same."""
@@ -72,8 +94,9 @@ class FrameSource:
         if each.items is not None:
             yield from iterable_frames(each.items, self.limit, self.loop_token, self.batch_bytes)
             return
-        # A small batch takes a smaller read still, since that may be compressed.
-        size = self.batch_bytes if self.batch_bytes == CHUNK_BYTES else self.batch_bytes // 4
+        # A small batch takes a smaller read still, where that is likely to be compressed.
+        is_smaller = self.batch_bytes < CHUNK_BYTES and uncompressed_name(each.name) != each.name
+        size = self.batch_bytes // 4 if is_smaller else self.batch_bytes
         with io_errors(each.name, "read it"), ExitStack() as stack:
             chunks = stack.enter_context(closing(chunks_of(each, size)))
             first = next(chunks, None)
@@ -95,6 +118,22 @@ class FrameSource:
         while (chunk := taken.pop() if taken else next(rest, None)) is not None:
             self.bytes_read += len(chunk)
             yield chunk
+
+
+def _whole(name: str, size: int, most: int) -> bytes:
+    """The plain bytes of a local file. Empty if it has another size by now, a fault, or more of them than `most`."""
+    try:
+        stored, plain = first_bytes(name, size + 1), b""
+        if len(stored) != size:
+            return b""
+        if stored.startswith(b"{"):
+            return stored
+        for piece in decompressed(iter([stored]), name):
+            if len(plain := plain + piece) > most:
+                return b""
+    except (OSError, DataError):
+        return b""
+    return plain
 
 
 def capped(stream: FrameStream, name: str) -> FrameStream:

@@ -24,6 +24,9 @@ class NamedFiles:
         self._offset = self._last = 0
 
     def frames(self, each: Input) -> FrameStream:
+        return self._source.frames(each) if each.items is None else self._of_items(each)
+
+    def _of_items(self, each: Input) -> FrameStream:
         """Those of an iterable of records pass unchanged."""
         with closing(self._source.frames(each)) as stream:
             for frames in stream:

@@ -8,6 +8,7 @@ a stretch may begin anywhere, and goes on from 0 where it reaches 1.
 
 import math
 import random
+import time
 from collections.abc import Generator
 from contextlib import closing
 from itertools import compress
@@ -18,6 +19,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from stream.errors import StreamError
 from stream.model.batches import Batch, Origin
 from stream.model.positions import InputPosition
 from stream.model.samples import Sample
@@ -25,6 +27,7 @@ from stream.reading.frame_source import FrameSource
 from stream.reading.raw_records import Frames, FrameStream
 from stream.reading.schedule import Schedule
 from stream.reading.tracking import Batches, Tracker
+from stream.threads import TICK
 
 Keys = NDArray[np.float64]
 
@@ -80,7 +83,7 @@ class _Keyed(NamedTuple):
 
     def within(self, low: float, high: float) -> "_Keyed":
         numbers, records, unit = self.frames
-        chosen = np.flatnonzero((self.keys >= low) & (self.keys < high))
+        chosen = ((self.keys >= low) & (self.keys < high)).nonzero()[0]
         places = chosen.tolist()
         return _Keyed(Frames([numbers[at] for at in places], [records[at] for at in places], unit), self.keys[chosen])
 
@@ -215,7 +218,7 @@ class SampleReader:
 
         stamp = self._inputs[start.name].stamp
         tracker = Tracker(index, replace(start, stamp=stamp), checksums=self._checksums, sealed=sealed)
-        yield from tracker.batches(taken(), lambda records: None, finished)
+        yield from tracker.batches(_gathered(taken(), self._source.batch_bytes), lambda records: None, finished)
         self._positions[index] = tracker.position
 
     def _keyed(self, file: int, position: InputPosition) -> _KeyedStream:
@@ -234,3 +237,21 @@ class SampleReader:
             for keyed in stream:
                 self._reserve.keep(file, keyed)
                 yield keyed
+
+
+def _gathered(stream: FrameStream, batch_bytes: int) -> FrameStream:
+    """A round may take only a record or two of each batch that is read. These go together, but for a tick at most."""
+    held, size, due = Frames([], []), 0, time.monotonic() + TICK
+    try:
+        with closing(stream):
+            for numbers, records, unit in stream:
+                held = Frames(held.numbers + numbers, held.records + records, unit if records else held.unit)
+                size += sum(map(length_hint, records)) + _RECORD_OVERHEAD * len(records)
+                if size > batch_bytes // 2 or time.monotonic() > due:
+                    whole, held, size = held, Frames([], []), 0
+                    yield whole
+                    due = time.monotonic() + TICK
+    except (StreamError, OSError):
+        yield from [held] * bool(held.records)
+        raise
+    yield from [held] * bool(held.records)

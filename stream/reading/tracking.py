@@ -92,9 +92,9 @@ class Tracker:
     def _unpacked(self, frames: Frames) -> tuple[list[int], list[Raw]]:
         """The records past the saved position. Those before it must be the ones that were packed."""
         numbers, records, _ = frames
-        packed = bisect_right(numbers, self._saved_line)
-        self._skipped_crc = checksum(records[:packed], self._skipped_crc)
-        self._skipped_columns = column_checksums(records[:packed], self._skipped_columns)
+        if packed := bisect_right(numbers, self._saved_line):
+            self._skipped_crc = checksum(records[:packed], self._skipped_crc)
+            self._skipped_columns = column_checksums(records[:packed], self._skipped_columns)
         if self._last_line < self._saved_line <= numbers[-1]:
             if self._skipped_crc != self._saved_crc or not columns_agree(self._skipped_columns, self._saved_columns):
                 raise self._changed()
@@ -121,6 +121,9 @@ class Tracker:
 
 
 def _before(start: InputPosition, numbers: list[int], records: list[Raw], line: int) -> InputPosition:
-    count = bisect_left(numbers, line)
+    if not (count := bisect_left(numbers, line)):
+        return start
+    if not records:
+        return replace(start, line=numbers[count - 1])
     crc, column_crcs = checksum(records[:count], start.crc), column_checksums(records[:count], start.column_crcs)
-    return replace(start, line=numbers[count - 1], crc=crc, column_crcs=column_crcs) if count else start
+    return replace(start, line=numbers[count - 1], crc=crc, column_crcs=column_crcs)

@@ -171,6 +171,8 @@ COMPRESSIONS = (
 
 
 def _decoder_for(start: bytes, name: str) -> tuple[str, Decoder]:
+    if start.startswith(b"{"):
+        return "plain", Plain()
     for each in COMPRESSIONS:
         if each.begins(start):
             return each.name, each.decoder(each.magic)

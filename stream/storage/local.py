@@ -26,22 +26,45 @@ def local_chunks(name: str, size: int = CHUNK_BYTES, listed_bytes: int = 0) -> C
     # Opening a FIFO would otherwise wait for its writer.
     descriptor = os.dup(0) if name == STDIN else os.open(name, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        with suppress(OSError, AttributeError):  # Only pipes on Linux can grow.
-            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        poller = select.poll()
-        poller.register(descriptor, select.POLLIN)
-        wait, read = 0.0, 0
-        while True:
-            if not poller.poll(wait * 1000):
-                wait = TICK
-                yield IDLE
-            elif chunk := os.read(descriptor, size):
-                wait, read = 0, read + len(chunk)
-                yield chunk
-            elif read < listed_bytes:
-                raise OSError(f"it has shrunk from {listed_bytes:,} bytes to {read:,}; restore it and run again")
-            else:
-                return
+        yield from _file_chunks(descriptor, size, listed_bytes) if listed_bytes else _polled_chunks(descriptor, size)
+    finally:
+        os.close(descriptor)
+
+
+def _file_chunks(descriptor: int, size: int, listed_bytes: int) -> Chunks:
+    """Each system call gives up the GIL, so a small file gets only one: a byte more than it had would show growth."""
+    left = listed_bytes
+    while chunk := os.read(descriptor, wanted := min(size, left + 1) if left >= 0 else size):
+        left -= len(chunk)
+        has_ended = not left and len(chunk) < wanted
+        yield chunk
+        if has_ended:
+            return
+    if left > 0:
+        raise OSError(f"it has shrunk from {listed_bytes:,} bytes to {listed_bytes - left:,}; restore it and run again")
+
+
+def _polled_chunks(descriptor: int, size: int) -> Chunks:
+    with suppress(OSError, AttributeError):  # Only pipes on Linux can grow.
+        fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    wait = 0.0
+    while True:
+        if not poller.poll(wait * 1000):
+            wait = TICK
+            yield IDLE
+        elif chunk := os.read(descriptor, size):
+            wait = 0
+            yield chunk
+        else:
+            return
+
+
+def first_bytes(name: str, size: int) -> bytes:
+    descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.read(descriptor, size)
     finally:
         os.close(descriptor)
 
