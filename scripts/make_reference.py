@@ -29,7 +29,6 @@ INTERNAL = {
     *(f"Batch.{name}" for name in ("notes", "weight", "vocabulary", "progress", "met", "ends", "masked", "origin")),
     *("Batch.held_out", "Batch.sources", "Bins.flushed", "Bins.inputs", "Bins.held_out_of", "Sequence.tied"),
     *(f"Columns.{name}" for name in ("end_to_end", "of", "coming_from", "take", "trained", "values", "tied")),
-    "Columns.parted",
     *("RowLayout.run_bins", "RowLayout.slots_of"),
     *("Stats.total", "Stats.update_shares", "Stats.update_fill", "Source.kept_json"),
     *(f"TrainerMixin.{name}" for name in ("save_model", "get_resumed_dataloader")),

@@ -1,7 +1,7 @@
 """What crosses between threads: a signal, a call, and a stream of items. Each can be awaited on any event loop.
 
 anyio has no such things that a plain thread can wait for, or that a signal's handler may set. Within a run's own loop,
-stages hand over through memory streams instead: see `running/pump.py`.
+stages hand over through an `Ahead` instead: see `running/pump.py`.
 """
 
 import atexit
@@ -27,6 +27,7 @@ Item = TypeVar("Item")
 TICK = 0.05
 # Each turn of an event loop gives up the GIL, and getting it back from the stages costs more than many bins.
 _TURN_SECONDS = 0.005
+_GROUP_SECONDS = 0.02
 _EXIT_SECONDS = 5
 
 # The engines that were loaded before this process was forked. A fork copies a thread pool without its threads, and
@@ -172,10 +173,15 @@ class Handoff(Generic[Item]):
     """Items on their way from one producer to one consumer, who takes all that are waiting. It is bounded by weight.
 
     The producer ends it with `finish`. Anyone may `close` it, and the consumer then gets Stopped, since a stream that
-    was cut short must never look complete.
+    was cut short must never look complete. If it is told which item `is_pause`, an async consumer gets the items in
+    groups: at a pause, once they fill it, or `_GROUP_SECONDS` after the last group.
     """
 
-    def __init__(self, capacity: int, weigh: Callable[[Item], int]) -> None:
+    def __init__(
+        self, capacity: int, weigh: Callable[[Item], int], is_pause: Callable[[Item], bool] | None = None
+    ) -> None:
+        self._is_pause = is_pause
+        self._next_take = 0.0
         self._capacity = capacity
         self._weigh = weigh
         self._lock = threading.Lock()
@@ -184,7 +190,7 @@ class Handoff(Generic[Item]):
         self._in_hand: deque[Item] = deque()
         self._is_finished = False
         self._error: BaseException | None = None
-        self._news, self._room, self._closed = Signal(), Signal(), Signal()
+        self._news, self._urgent, self._room, self._closed = Signal(), Signal(), Signal(), Signal()
 
     def fill(self, items: Iterable[Item]) -> None:
         """Be the producer, and close `items` at the end."""
@@ -244,10 +250,11 @@ class Handoff(Generic[Item]):
         with self._lock:
             if not self._is_finished:
                 self._is_finished, self._error = True, error
+        self._urgent.set()
         self._news.set()
 
     def close(self) -> None:
-        for signal in (self._closed, self._news, self._room):
+        for signal in (self._closed, self._urgent, self._news, self._room):
             signal.set()
 
     def take(self, seconds: float | None = None) -> list[Item] | None:
@@ -260,8 +267,14 @@ class Handoff(Generic[Item]):
 
     async def receive(self) -> list[Item] | None:
         """The async `take`. Nothing is awaited once items have been taken, so a cancellation cannot lose one."""
+        import anyio
+
+        if not (self._is_finished or self._closed.is_set) and (early := self._next_take - time.monotonic()) > 0:
+            with anyio.move_on_after(early):
+                await self._urgent.awaited()
         while (items := self._taken()) == []:
             await self._news.awaited()
+        self._next_take = time.monotonic() + _GROUP_SECONDS if self._is_pause else 0
         return items
 
     def in_groups(self) -> Iterator[list[Item]]:
@@ -290,12 +303,15 @@ class Handoff(Generic[Item]):
         with self._lock:
             self._items.append(item)
             self._weight += self._weigh(item)
+        if self._is_pause and (self._weight >= self._capacity or self._is_pause(item)):
+            self._urgent.set()
         if not self._news.is_set:
             self._news.set()
         return not self._closed.is_set
 
     def _taken(self) -> list[Item] | None:
         self._news.clear()
+        self._urgent.clear()
         if self._closed.is_set:
             raise Stopped
         with self._lock:

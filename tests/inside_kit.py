@@ -10,7 +10,15 @@ from stream.running.host import Host
 from stream.running.shards.driver import run_to_folder
 from stream.writing.folder import FolderOutput
 
-__all__ = ["FolderRun", "Stopped", "command_with_megabytes_of", "count_megabytes_of", "faults_in", "read_in_batches_of"]
+__all__ = [
+    "FolderRun",
+    "Stopped",
+    "command_with_megabytes_of",
+    "count_megabytes_of",
+    "faults_in",
+    "hand_on_singly",
+    "read_in_batches_of",
+]
 
 
 def read_in_batches_of(records, monkeypatch):
@@ -25,6 +33,11 @@ def count_megabytes_of(size, monkeypatch):
 def command_with_megabytes_of(size):
     program = f"import stream.cli, stream.planning.shard_count as s; s._MEGABYTE = {size}; stream.cli.main()"
     return [sys.executable, "-P", "-c", program]
+
+
+def hand_on_singly(monkeypatch):
+    """Small batches no longer travel together, or share their bins."""
+    monkeypatch.setattr("stream.running.pump.AHEAD_BYTES", 1)
 
 
 def faults_in(folder):

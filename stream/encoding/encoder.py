@@ -1,7 +1,6 @@
 """The tokenize stage: records of any shape become sequences of ids."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
@@ -64,16 +63,7 @@ class Encoder:
 
         return ChatEncoder(self._tokenizer, self._settings, Room(LARGEST_ID))
 
-    def texts_together(self, batches: list[Batch[Any]]) -> list[Encoded | None]:
-        """If they hold only texts, each batch's part of one call of the engine. A call costs more than a page does."""
-        texts = [record for batch in batches for record in batch.records]
-        if len(batches) > 1 and set(map(type, texts)) == {str}:
-            with suppress(SettingsError):  # A batch raises it in its turn.
-                return list(self._texts.encode(texts).parted([len(batch.records) for batch in batches]))
-        return [None] * len(batches)
-
-    def __call__(self, batch: Batch[Any], texts: Encoded | None = None) -> Iterator[Batch[Sequence]]:
-        """`texts` is the batch's part of `texts_together`."""
+    def __call__(self, batch: Batch[Any]) -> Iterator[Batch[Sequence]]:
         results: Any = [None] * len(batch.records)
         notes, met, ends = list(batch.notes), set(batch.met), None
         vocabulary = self._loaded.vocabulary if self._loaded else batch.vocabulary  # Packed inputs bring their own.
@@ -86,11 +76,7 @@ class Encoder:
             if len(kinds) > 1:
                 places = [place for place in places if type(records[place]) is kind]
                 records, lines = [records[place] for place in places], [lines[place] for place in places]
-            if texts and kind is str:
-                encoded = texts
-                met.add("text")
-            else:
-                encoded = self._encode(kind, records, vocabulary, met)
+            encoded = self._encode(kind, records, vocabulary, met)
             ends = ends or encoded.ends
             notes += [(lines[place], counter, amount) for place, counter, amount in encoded.counts]
             if len(kinds) == 1:
@@ -101,13 +87,18 @@ class Encoder:
                 listed = [Tokens(each.ids, each.mask, weights=each.weights) for each in listed.sequences("", lines)]
             for place, each in zip(places, listed, strict=True):
                 results[place] = each
-        first = next((each for each in batch.records if not isinstance(each, str) or each.strip()), None)
-        if isinstance(first, str) and self._texts.is_rendered(first):
+        if self.begins_rendered(batch):
             met.add(RENDERED_FIRST)
         batch = batch.changed(notes=notes, met=frozenset(met), ends=ends, vocabulary=vocabulary)
         for settled in batch.settle(results, self._settings) if isinstance(results, list) else [batch.holding(results)]:
             fitted = _in_columns(settled, may_have_several=Chat in kinds or Pair in kinds)
             yield pairs.tied(fitted, batch) if Pair in kinds else fitted
+
+    def begins_rendered(self, batch: Batch[Any]) -> bool:
+        for record in batch.records:
+            if not isinstance(record, str) or record.strip():
+                return isinstance(record, str) and self._texts.is_rendered(record)
+        return False
 
     def _encode(
         self, kind: type, records: list[Any], vocabulary: Vocabulary | None, met: set[str], *, are_sides: bool = False

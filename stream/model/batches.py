@@ -9,7 +9,7 @@ import msgspec
 
 from stream.errors import BadRecord, DataError
 from stream.model.positions import BatchPosition
-from stream.model.records import Sequence
+from stream.model.records import ID_BYTES, Sequence
 from stream.model.sources import Source
 from stream.settings import Settings, Shape
 
@@ -213,3 +213,10 @@ Step = Callable[[Batch[Any]], Iterable[Batch[Any]]]
 def source_number(batch: Batch[Any]) -> int:
     """Which source of a recipe it is from. Plain inputs are one source."""
     return batch.origin.source if batch.origin else 0
+
+
+def lengths_in(batch: Batch[Sequence]) -> list[int]:
+    """Those of its sequences, whether it holds them as columns or as a list."""
+    if "_columns" in vars(batch):
+        return batch.columns.lengths.tolist()  # type: ignore[no-any-return]
+    return [len(each.ids) // ID_BYTES for each in batch.records]

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,18 +100,6 @@ class Columns:
         return Columns(
             self.ids, *chosen, values, origins, kept, None if self.tied is None else self.tied[places], margins
         )
-
-    def parted(self, bounds: list[int]) -> "list[Columns]":
-        """Of sequences that are `end_to_end`, those between each two bounds. Each part owns its bytes."""
-        edges = np.append(self.starts, self.ends[-1])[bounds]
-        offsets = np.repeat(edges[:-1], np.diff(bounds))
-        starts, ends = self.starts - offsets, self.ends - offsets
-        return [
-            Columns(self.ids[first:last], starts[start:stop], ends[start:stop], self.first_tokens[start:stop])
-            for (start, stop), (first, last) in zip(
-                pairwise(bounds), pairwise((edges * ID_BYTES).tolist()), strict=True
-            )
-        ]
 
     def sequences(self, file: str, lines: list[int]) -> list[Sequence]:
         """Each owns its bytes, so one that waits in an open bin does not keep the whole batch in memory."""

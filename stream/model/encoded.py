@@ -1,9 +1,7 @@
 """What the encoder of each kind of record is told, and gives back."""
 
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stream.errors import BadRecord
 from stream.model.records import Tokens
@@ -34,15 +32,3 @@ class Encoded(NamedTuple):
     counts: Sequence[tuple[int, str, int]] = ()
     # The BOS and EOS that were used, as text.
     ends: tuple[str, str] | None = None
-
-    def parted(self, sizes: list[int]) -> "list[Encoded]":
-        """Those of texts, in consecutive parts of so many records."""
-        bounds, results = [0, *accumulate(sizes)], self.results
-        counts: list[list[tuple[int, str, int]]] = [[] for _ in sizes]
-        for place, counter, amount in self.counts:
-            part = bisect_right(bounds, place) - 1
-            counts[part].append((place - bounds[part], counter, amount))
-        parts: Sequence[Any] = (
-            [results[a:b] for a, b in pairwise(bounds)] if isinstance(results, Sequence) else results.parted(bounds)
-        )
-        return [Encoded(part, own, self.ends) for part, own in zip(parts, counts, strict=True)]

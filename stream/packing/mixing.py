@@ -19,12 +19,12 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any
 
 from msgspec.structs import replace
 
-from stream.model.batches import Batch, Origin, Reject, source_number
+from stream.model.batches import Batch, Origin, Reject, lengths_in, source_number
 from stream.model.records import ID_BYTES, Sequence
 from stream.model.stats import Stats
 from stream.packing.budget import Budget, Share
@@ -34,6 +34,8 @@ from stream.settings import Settings
 _SHARE_TOLERANCE, _FEW_TOKENS = 0.01, 64
 # Nothing is learned from one token, and some formats cannot hold it.
 _SHORTEST = 2
+# A report costs as much as several records. Beyond so many sources, each would give only a record or two to one.
+_FEW_SOURCES = 16
 
 
 @dataclass
@@ -44,6 +46,10 @@ class Mixed:
     # Runs of sequences, each with the name of its source if it is held out.
     runs: list[tuple[str | None, list[Sequence]]] = field(default_factory=list)
     rejects: list[Reject] = field(default_factory=list)
+    # Those of which sequences have been taken for the first time, and that will be among `batches` only later.
+    begun: list[Batch[Sequence]] = field(default_factory=list)
+    # Of the batches that have been taken whole.
+    used: list[Origin] = field(default_factory=list)
     # The sources that have been read to their end.
     ended: list[int] = field(default_factory=list)
     # The fault of the source whose record would have come next.
@@ -60,14 +66,15 @@ class _Waiting:
             self.rejects.setdefault(reject.line, []).append(reject)
         self.lines = batch.origin.lines if batch.origin else sorted({*batch.lines, *self.rejects})
         self.sizes = batch.origin.sizes if batch.origin else [0] * len(self.lines)
-        before = [0, *accumulate(batch.columns.lengths.tolist())]
+        before = [0, *accumulate(lengths_in(batch))]
         # Record i has the sequences from bounds[i] up to bounds[i + 1].
-        self.bounds = [*(bisect_left(batch.lines, line) for line in self.lines), len(batch.lines)]
+        self.bounds = [*map(bisect_left, repeat(batch.lines), self.lines), len(batch.lines)]
         self.tokens = [
             0 if line in batch.held_out else before[stop] - before[start]
             for line, start, stop in zip(self.lines, self.bounds, self.bounds[1:], strict=False)
         ]
         self.taken = self.reported = 0
+        self.is_begun = False
 
     def report(self) -> Batch[Sequence]:
         """The records that have been taken since the last report."""
@@ -113,16 +120,18 @@ class Mixer:
     `used` is told of each batch that has been taken whole. The run is over once `stats.ended_by` is set.
     """
 
-    def __init__(self, settings: Settings, stats: Stats, shares: list[Share], used: Callable[[Origin], None]) -> None:
+    def __init__(self, settings: Settings, stats: Stats, shares: list[Share], used: Callable[..., None]) -> None:
         self._stats = stats
         self._shares = shares
         self._used = used
+        self._may_lag = len(shares) > _FEW_SOURCES and settings.max_wait is None
         self._queues = [deque[_Waiting]() for _ in shares]
         self._total = stats.tokens_in - stats.tokens_dropped - stats.tokens_held_out
         self._tokens = [
             each.stats.tokens_out - each.stats.tokens_held_out if each.name else self._total for each in shares
         ]
         self._budget = Budget(settings, shares, self._tokens)
+        self._limits = [quota + max(quota * _SHARE_TOLERANCE, _FEW_TOKENS) for quota in self._budget.quotas]
         shard, shards = settings.share
         self._lag = (shard + 0.5) / shards if shards > 1 else 0.0
         # Heaps of sources: by when their next record is allowed, and of those that are allowed, by when it is due.
@@ -130,7 +139,9 @@ class Mixer:
         self._ahead = sorted((self._start_of(source), source, False) for source in range(len(shares)))
         self._allowed: list[tuple[float, int]] = []
         self._mixed = Mixed()
+        # The batches that were taken from in this call of `feed`, and in any call since their last report.
         self._touched: dict[_Waiting, None] = {}
+        self._unreported: dict[_Waiting, None] = {}
 
     def state(self) -> dict[str, Any]:
         return {"samples": {each.name: copy.copy(each.sample) for each in self._shares if each.sample}}
@@ -142,17 +153,42 @@ class Mixer:
             self._stats.tokens_short = self._budget.tokens - self._total
 
     def feed(self, batch: Batch[Sequence]) -> Mixed:
-        if batch.origin is not None or batch.progress is not None or batch.lines or batch.rejects:
+        """Of many sources, some of what has been taken may be left `unreported` for now."""
+        if batch.origin or batch.progress or batch.lines or batch.rejects:
             self._queues[source_number(batch)].append(_Waiting(batch))
         while not (self._stats.ended_by or self._mixed.failure) and (source := self._choose()) is not None:
             self._take(source)
-        self._report()
-        mixed, self._mixed = self._mixed, Mixed()
+        mixed, touched, self._mixed, self._touched = self._mixed, self._touched, Mixed(), {}
+        self._unreported |= touched
+        if mixed.used:
+            self._used(*mixed.used)
+        if self._may_lag and not (self._stats.ended_by or mixed.failure):
+            mixed.batches = self._reports([each for each in touched if not self._put_off(each, mixed)])
+        else:
+            mixed.batches = self.unreported()
         return mixed
 
+    def unreported(self) -> list[Batch[Sequence]]:
+        return self._reports(list(self._unreported))
+
+    def _put_off(self, waiting: _Waiting, mixed: Mixed) -> bool:
+        """Whether its report waits until it is used up. That of a source's first sequence cannot: it decides much."""
+        if waiting.taken == len(waiting.lines) or not self._shares[source_number(waiting.batch)].stats.records_packed:
+            return False
+        if not waiting.is_begun and waiting.bounds[waiting.taken]:
+            waiting.is_begun = True
+            mixed.begun.append(waiting.batch)
+        return True
+
+    def _reports(self, due: list[_Waiting]) -> list[Batch[Sequence]]:
+        for waiting in due:
+            del self._unreported[waiting]
+        return [waiting.report() for waiting in due]
+
     def _start_of(self, source: int) -> float:
-        _, stats, weight, epochs, _ = self._shares[source]
-        return self._tokens[source] / weight if weight else stats.bytes_read / (epochs * (stats.bytes_total or 1))
+        if weight := (share := self._shares[source]).weight:
+            return self._tokens[source] / weight
+        return share.stats.bytes_read / (share.epochs * (share.stats.bytes_total or 1))
 
     def _choose(self) -> int | None:
         """None if that takes a record which has not come yet, or if the mix has ended."""
@@ -178,7 +214,10 @@ class Mixer:
 
     def _head(self, source: int) -> _Waiting | None:
         """The batch with the source's next record, or the empty one that ends it."""
-        queue, share = self._queues[source], self._shares[source]
+        queue = self._queues[source]
+        if queue and 0 < queue[0].taken < len(queue[0].lines):
+            return queue[0]
+        share = self._shares[source]
         while queue and queue[0].taken == len(queue[0].lines):
             origin = queue[0].batch.origin
             if origin and (
@@ -195,19 +234,17 @@ class Mixer:
                 self._touched[queue[0]] = None
             queue.popleft()
             if origin:
-                self._used(origin)
+                self._mixed.used.append(origin)
         if queue and (origin := queue[0].batch.origin) and origin.epoch > share.stats.epochs_ended:
             self._mixed.failure = self._budget.after_epochs(source, origin.epoch)
         return queue[0] if queue and not self._mixed.failure else None
 
     def _wanted_of(self, source: int, waiting: _Waiting) -> int:
         """The tokens of the next record. A text that would take its source well past its share of a budget is cut."""
-        tokens, taken, quota = waiting.tokens[waiting.taken], self._tokens[source], self._budget.quotas[source]
-        if (
-            taken + tokens <= quota + max(quota * _SHARE_TOLERANCE, _FEW_TOKENS)
-            or taken >= quota
-            or not waiting.is_text
-        ):
+        tokens, taken = waiting.tokens[waiting.taken], self._tokens[source]
+        if taken + tokens <= self._limits[source] or taken >= (quota := self._budget.quotas[source]):
+            return tokens
+        if not waiting.is_text:
             return tokens
         return min(tokens, max(math.ceil(quota) - taken, _SHORTEST))
 
@@ -228,7 +265,8 @@ class Mixer:
                 mixed.runs[-1][1].extend(sequences)
             else:
                 mixed.runs.append((side, sequences))
-        mixed.rejects += waiting.rejects.get(line, ())
+        if waiting.rejects:
+            mixed.rejects += waiting.rejects.get(line, ())
         waiting.taken += 1
         self._touched[waiting] = None
         self._tokens[source] += tokens
@@ -241,7 +279,3 @@ class Mixer:
         heapq.heappush(self._ahead, (self._start_of(source), source, False))
         if self._total == budget:
             self._stats.ended_by = "max_tokens"
-
-    def _report(self) -> None:
-        self._mixed.batches += [waiting.report() for waiting in self._touched]
-        self._touched.clear()

@@ -17,6 +17,8 @@ from stream.threads import TICK
 # So many bytes of records may have been read and not yet mixed. The sources divide them by their shares.
 _AHEAD_BYTES = 8 * CHUNK_BYTES
 _LEAST_BYTES = 32 << 10
+# With room for only one batch of a source, the mix would wait for each to come through all the stages.
+_LEAST_ROOM = _LEAST_BYTES * 3 // 2
 _BATCH_BYTES = 1024
 # The share of a source that no mix holds back.
 UNBOUNDED = 2**30
@@ -30,7 +32,7 @@ class Demand:
     """How much more of each source may be read. The mix says what it has used, from another thread."""
 
     def __init__(self, shares: Sequence[float]) -> None:
-        self._room = [max(_LEAST_BYTES, round(_AHEAD_BYTES * share)) for share in shares]
+        self._room = [max(_LEAST_ROOM, round(_AHEAD_BYTES * share)) for share in shares]
         self._shares = shares
         self._changed = threading.Condition()
 
@@ -40,18 +42,19 @@ class Demand:
             for source, share in enumerate(self._shares):
                 self._room[source] += round(batches * CHUNK_BYTES * share)
 
-    def wanted(self, sources: Sequence[int]) -> list[int]:
-        """Those of `sources` that have room, or none after a tick."""
+    def wanted(self, sources: Sequence[int], seconds: float) -> list[int]:
+        """Those of `sources` that have room, or none after so long."""
         with self._changed:
-            return self._changed.wait_for(lambda: [each for each in sources if self._room[each] > 0], TICK)
+            return self._changed.wait_for(lambda: [each for each in sources if self._room[each] > 0], seconds)
 
     def sent(self, origin: Origin) -> None:
         with self._changed:
             self._room[origin.source] -= _cost(origin)
 
-    def used(self, origin: Origin) -> None:
+    def used(self, *origins: Origin) -> None:
         with self._changed:
-            self._room[origin.source] += _cost(origin)
+            for origin in origins:
+                self._room[origin.source] += _cost(origin)
             self._changed.notify()
 
 
@@ -96,9 +99,10 @@ class MixReader:
         with ExitStack() as stack:
             for lane in self._lanes:
                 stack.enter_context(closing(lane.batches))
-            live = list(range(len(self._lanes)))
+            live, wanted = list(range(len(self._lanes))), list[int]()
             while live:
-                if not (wanted := self._demand.wanted(live)):
+                # A pause is told at once, so that no batch is held back for those that would follow it.
+                if not (wanted := self._demand.wanted(live, 0 if wanted else TICK)):
                     yield Batch("")
                 for source in wanted:
                     batch = self._next(source)

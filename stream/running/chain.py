@@ -57,12 +57,15 @@ class Chain:
 
     def bins(self, state: State, lookahead: int = AHEAD_BYTES) -> "Stream[Bins]":
         """All the stages up to the bins. So many bytes of input may wait to be packed."""
-        fitted = self._ahead(self.sequences(), lookahead)
+        fitted = self._ahead(self._fitted(), lookahead)
         self.on_stop(fitted.close)
         return self._ahead(self._then_users("pack", stages.pack(fitted, self._run, state)))
 
     def sequences(self) -> Batches:
         """The stages from reading to fitting."""
+        return stages.apart(self._fitted())
+
+    def _fitted(self) -> Batches:
         run, workers = self._run, self._workers()
         if workers in (0, "auto"):  # With a set number, this process needs no tokenizer of its own.
             run.tokenizer.begin_loading()
@@ -81,10 +84,7 @@ class Chain:
         self._group.start_soon(watch)
 
     def _ahead(self, items: Stream[Item], capacity: int = AHEAD_BYTES) -> Ahead[Item]:
-        if isinstance(items, Ahead):
-            return items
-        self._at_end.callback((ahead := Ahead(self._group, items, capacity)).release)
-        return ahead
+        return items if isinstance(items, Ahead) else Ahead(self._group, items, capacity)
 
     def _through(self, names: Iterable[StageName], batches: Batches) -> Batches:
         """A user's stage after `fit` is left out: it must stay one generator when workers take over."""
@@ -99,7 +99,8 @@ class Chain:
         if (stage := self._after.get(name)) is None:
             return items
         token = self._run.host.loop_token or current_token()
-        results: Ahead[Any] = self._ahead(on_loop(token, checked(stage, name), items, self._group))
+        given = items if name == "pack" else stages.apart(items)  # type: ignore[arg-type]
+        results: Ahead[Any] = self._ahead(on_loop(token, checked(stage, name), given, self._group))
         if name == "pack":  # No later stage would notice a stop while this one stalls.
             self.on_stop(results.close)
         return results

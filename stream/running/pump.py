@@ -1,13 +1,13 @@
 """What makes plain async generators overlap: a thread for each one's work, and a task that draws from it ahead.
 
-    stage --(task)--> memory stream --> next stage --(task)--> memory stream --> ...
+    stage --(task)--> queue --> next stage --(task)--> queue --> ...
 
 The tasks belong to the run's one task group, so no generator yields inside a cancel scope, and `break` is safe.
 """
 
-import math
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, aclosing, suppress
+from contextlib import AbstractContextManager, ExitStack, aclosing
 from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -50,65 +50,73 @@ class Ahead(Generic[Item]):
     """
 
     def __init__(self, group: TaskGroup, items: Stream[Item], capacity: int) -> None:
-        self._send, self._receive = anyio.create_memory_object_stream[Item](math.inf)
+        self._waiting: deque[tuple[Item, int]] = deque()
         self._room = capacity
-        self._taken = anyio.Event()
+        # Only one side can be waiting for the other, so one event serves both.
+        self._change: anyio.Event | None = None
+        self._has_ended = False
         self._error: BaseException | None = None
         self._scope = anyio.CancelScope()
         group.start_soon(self._pump, items)
 
     async def _pump(self, items: Stream[Item]) -> None:
-        with self._scope, self._send:
+        with self._scope:
             try:
                 async with aclosing(items):
                     async for item in items:
-                        self._send.send_nowait(item)
-                        self._room -= weight(item)
+                        self._waiting.append((item, size := weight(item)))
+                        self._room -= size
                         del item  # Or it would be held while the next is made.
+                        self._notify()
                         while self._room <= 0:
-                            self._taken = anyio.Event()
-                            await self._taken.wait()
+                            await self._changed()
             except BaseException as error:  # It reaches the consumer as itself, and not within a group.
                 self._error = error
+        self._has_ended = True
+        self._notify()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Item:
-        with suppress(anyio.EndOfStream, anyio.ClosedResourceError):
-            try:
-                return self._took(self._receive.receive_nowait())
-            except anyio.WouldBlock:
-                return self._took(await self._receive.receive())
+        while not (self._waiting or self._has_ended or self._scope.cancel_called):
+            await self._changed()
         if self._scope.cancel_called:
             raise Stopped
+        if self._waiting:
+            return self._take()
         raise StopAsyncIteration if self._error is None else self._error
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self._receive.statistics().current_buffer_used) and not self._scope.cancel_called
+        return bool(self._waiting) and not self._scope.cancel_called
 
     def with_waiting(self, first: Item) -> list[Item]:
-        items, taken = [first], weight(first)
-        while taken < AHEAD_BYTES and self.has_waiting:
-            items.append(self._took(self._receive.receive_nowait()))
-            taken += weight(items[-1])
+        items, enough = [first], self._room + AHEAD_BYTES - weight(first)
+        while self._room < enough and self.has_waiting:
+            items.append(self._take())
         return items
 
-    def _took(self, item: Item) -> Item:
-        self._room += weight(item)
-        self._taken.set()
+    def _take(self) -> Item:
+        item, size = self._waiting.popleft()
+        self._room += size
+        self._notify()
         return item
+
+    async def _changed(self) -> None:
+        self._change = self._change or anyio.Event()
+        await self._change.wait()
+
+    def _notify(self) -> None:
+        if self._change:
+            self._change.set()
+            self._change = None
 
     def close(self) -> None:
         """Cancels the task, which closes the stage."""
         self._scope.cancel()
-        self.release()
-
-    def release(self) -> None:
-        """All that is left to do once the loop has ended, when nothing can be cancelled any more."""
-        self._send.close()
-        self._receive.close()
+        self._waiting.clear()
+        self._notify()
 
     async def aclose(self) -> None:
         self.close()
@@ -148,9 +156,9 @@ class StageThread:
         """It is left in this thread too, when the stage ends."""
         return await self.call(lambda: self._entered.enter_context(make()))
 
-    def draw(self, items: Iterable[Item]) -> AsyncIterator[Item]:
+    def draw(self, items: Iterable[Item], is_pause: Callable[[Item], bool] | None = None) -> AsyncIterator[Item]:
         """The items of a generator that may be endless, as they come. If the stage ends first, that is closed."""
-        self._drawn = handoff = Handoff[Item](AHEAD_BYTES, weight)
+        self._drawn = handoff = Handoff[Item](AHEAD_BYTES, weight, is_pause)
         self._calls.put(Call(partial(handoff.fill, items), handoff.close))
         return handoff
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from stream.errors import Stopped
 from stream.model.batches import Batch, Step
+from stream.model.joined import Joined
 from stream.model.records import Sequence
 from stream.reading.packed import as_json
 from stream.running.host import Host
@@ -39,8 +40,12 @@ async def read(run: Run, *, for_user: bool) -> AsyncGenerator[Batch[Any], None]:
     """Raw records. A user's stage expects them as JSON, even where they were packed rows."""
     batches = run.reader.batches
     async with StageThread("read", run.host) as thread:
-        async for batch in thread.draw(as_json(batches) if for_user else batches):
+        async for batch in thread.draw(as_json(batches) if for_user else batches, _is_idle):
             yield batch
+
+
+def _is_idle(batch: Batch[Any]) -> bool:
+    return not (batch.file or batch.lines or batch.origin)
 
 
 def parse(batches: Batches, run: Run) -> Batches:
@@ -96,18 +101,32 @@ async def _applied(
                     raise error
 
 
+async def apart(batches: Batches) -> AsyncGenerator[Batch[Any], None]:
+    """For all but `fit` and `pack`, which alone can take a batch that `tokenize` has joined."""
+    async with aclosing(batches):
+        async for batch in batches:
+            for part in batch.apart() if isinstance(batch, Joined) else [batch]:
+                yield part
+
+
 async def pack(batches: Stream[Batch[Sequence]], run: Run, state: State) -> "AsyncGenerator[Bins, None]":
     """Complete bins, and an empty `Bins` where batches complete none. A stop takes effect here, between two of them."""
     stats, warnings = state.stats, Warnings(run.plan)
 
     def packed(fitted: list[Batch[Sequence]]) -> "Iterator[Bins]":
-        for batch in fitted:
-            warnings.watch(batch)
-            yield from until_stopped(state.feed(batch, even_empty=batch is fitted[-1] or not state.has_begun))
-            if stats.ended_by:
-                return
-            run.report(stats)
-            raise_if_stopped()
+        given = [each for batch in fitted for each in state.as_taken(batch)]
+        try:
+            for batch in given:
+                warnings.watch(batch)
+                if state.feed(batch) or batch is given[-1] or stats.ended_by:
+                    yield from until_stopped(state.gathered())
+                if stats.ended_by:
+                    return
+                run.report(stats)
+                raise_if_stopped()
+        except Exception:
+            yield from until_stopped(state.gathered(even_empty=False))
+            raise
 
     def rest() -> "Iterator[Bins]":
         yield from until_stopped(state.finish())

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from stream.errors import DataError
 from stream.formats import layout_for, with_extras
-from stream.model.batches import Batch
+from stream.model.batches import Batch, lengths_in
+from stream.model.joined import Joined
 from stream.model.positions import InputPosition
-from stream.model.records import ID_BYTES, Sequence
+from stream.model.records import Sequence
 from stream.model.stats import SourceStats, Stats
 from stream.packing.accounting import Account
 from stream.packing.budget import Share
@@ -59,6 +60,8 @@ class State:
         self.stats = stats or (copy.deepcopy(saved.stats) if saved else Stats())
         # A batch has come, so the tokenizer has loaded and is the one that any saved state was made with.
         self.has_begun = False
+        # What the next bins have to tell, even if there are none: that the run has begun, or that it has flushed.
+        self._is_new = self._is_flushed = False
 
         # One source with no budget and no split is taken batch by batch, which is faster than record by record.
         is_mixed = not is_finished and (plan.recipe or run.reader.samples or settings.max_tokens or settings.validation)
@@ -87,8 +90,15 @@ class State:
             for each, share in zip(plan.sources, plan.shares, strict=True)
         ]
 
-    def feed(self, batch: Batch[Sequence], *, even_empty: bool) -> Iterator["Bins"]:
-        """The bins that `batch` completes. A fault in a recipe's source comes after those that precede it."""
+    def as_taken(self, batch: Batch[Sequence]) -> Iterable[Batch[Sequence]]:
+        """What to `feed` for a batch. Small files stay joined, where nothing but their positions tells them apart."""
+        if not isinstance(batch, Joined):
+            return [batch]
+        stays = self._mixer is None and not self._run.settings.by_file and batch.is_whole_files
+        return [batch] if stays else batch.apart()
+
+    def feed(self, batch: Batch[Sequence]) -> bool:
+        """Whether the bins must be `gathered` before the next batch. Those that precede a fault can be, too."""
         with self._lock:
             try:
                 fault = self._take(batch)
@@ -97,22 +107,28 @@ class State:
             except BaseException as error:  # Half a batch may have been taken, and no snapshot must show that.
                 self._failure = error
                 raise
-            self.has_begun = True
-        if even_empty or flushed or self._packer.has_bins:
-            yield from self._packer.gathered(sources=self._wants_sources, flushed=flushed)
+            self._is_flushed, self._is_new, self.has_begun = flushed, not self.has_begun, True
         if fault is not None:
             raise fault
+        return flushed or self._is_new
+
+    def gathered(self, *, even_empty: bool = True) -> Iterator["Bins"]:
+        """The bins that were completed since the last call."""
+        flushed, is_new, self._is_flushed, self._is_new = self._is_flushed, self._is_new, False, False
+        if even_empty or flushed or is_new or self._packer.has_bins:
+            yield from self._packer.gathered(sources=self._wants_sources, flushed=flushed)
 
     def _take(self, batch: Batch[Sequence]) -> Exception | None:
         if self._mixer is None:
-            lengths = batch.columns.lengths
-            self._count(batch, int(lengths.sum()))
+            lengths = lengths_in(batch)
+            self._count(batch, sum(lengths))
             self._rejects.append(sorted(batch.rejects, key=lambda reject: reject.line))
-            self._packer.add(batch.records, lengths.tolist(), side="" if batch.held_out else None)
+            self._packer.add(batch.records, lengths, side="" if batch.held_out else None)
             return batch.origin.failure if batch.origin else None
         mixed = self._mixer.feed(batch)
-        for taken in mixed.batches:
-            self._count(taken, sum([len(each.ids) for each in taken.records]) // ID_BYTES)
+        self._count_all(mixed.batches)
+        for begun in mixed.begun:
+            self._check(begun)
         self._rejects.append(mixed.rejects)
         for source in mixed.ended:
             self._account.require_some_packed(source)
@@ -120,15 +136,28 @@ class State:
             self._packer.add(sequences, side=side)
         return mixed.failure
 
-    def _count(self, batch: Batch[Sequence], tokens: int) -> None:
+    def _count_all(self, batches: list[Batch[Sequence]]) -> None:
+        for batch in batches:
+            self._count(batch, sum(lengths_in(batch)))
+
+    def _catch_up(self) -> None:
+        """Counts and positions must be exact before they are read."""
+        if self._mixer and self._failure is None:
+            self._count_all(self._mixer.unreported())
+
+    def _check(self, batch: Batch[Sequence]) -> None:
         self._account.refuse_rendered(batch)
         if batch.lines:
             self._fit_layout(batch)
+
+    def _count(self, batch: Batch[Sequence], tokens: int) -> None:
+        self._check(batch)
         self._account.count_batch(batch, tokens)
-        if self._run.resumable and batch.progress is not None:
-            self._positions.moved[batch.progress.index] = batch.progress.after
-            if batch.progress.after.line:  # Records that are dropped, or another shard's, await a commit too.
-                self._packer.start_clock()
+        for part in (batch.parts if isinstance(batch, Joined) else [batch]) if self._run.resumable else ():
+            if part.progress is not None:
+                self._positions.moved[part.progress.index] = part.progress.after
+                if part.progress.after.line:  # Records that are dropped, or another shard's, await a commit too.
+                    self._packer.start_clock()
 
     def _fit_layout(self, batch: Batch[Sequence]) -> None:
         """The sequences of a batch are all pairs or none, and all have weights or none."""
@@ -163,6 +192,7 @@ class State:
         with self._lock:
             if self._failure is not None:
                 raise self._failure
+            self._catch_up()
             fields: dict[str, Any] = {
                 name: value for part in self._parts if part for name, value in part.state().items()
             }
@@ -180,6 +210,7 @@ class State:
 
     def moved(self) -> dict[int, InputPosition]:
         with self._lock:
+            self._catch_up()
             return dict(self._positions.moved)
 
     def committed(self, positions: Iterable[tuple[int, InputPosition]]) -> None:

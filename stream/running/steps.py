@@ -1,13 +1,16 @@
 """The steps between reading and packing. Each depends on its batch alone, so a thread or a worker can run it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stream.errors import SettingsError
 from stream.formats import layout_for, room_for
 from stream.model.batches import Batch, Origin, Step, source_number
+from stream.model.joined import Joined
 from stream.parsing.kept_fields import with_sources
 from stream.parsing.normalizer import Normalizer
 from stream.parsing.parser import Parser, opening_of
@@ -27,15 +30,43 @@ if TYPE_CHECKING:
 Outcome = tuple[list[Batch[Any]], BaseException | None]
 Made = TypeVar("Made")
 
+# A batch of more bytes gains nothing from being joined to others.
+_SMALL_BYTES = 256 << 10
+
 
 @dataclass(frozen=True)
-class Joint:
-    """A step that gives the same results for less, if it is shown all the batches that are waiting."""
+class Joining:
+    """The step that tokenizes. Small batches of texts that it is given at once come out as one that is `Joined`."""
 
-    together: Callable[[Iterable[Batch[Any]]], Iterator[Batch[Any]]]
+    hold_out: Step
+    encoders: "list[tuple[str, Encoder]]"
 
     def __call__(self, batch: Batch[Any]) -> Iterator[Batch[Any]]:
         return self.together([batch])
+
+    def together(self, batches: Iterable[Batch[Any]]) -> Iterator[Batch[Any]]:
+        ready, error = outcome_of([self.hold_out], batches)
+        for kind, group in groupby(ready, self._kind) if len(ready) > 1 else [(None, ready)]:
+            parts = list(group)
+            for batch in [Joined.of(parts)] if kind and len(parts) > 1 else parts:
+                yield from _by_source(self.encoders, batch)
+        if error is not None:
+            raise error
+
+    def _kind(self, batch: Batch[Any]) -> object:
+        """Batches of one kind can be joined. None is for one that must stay alone."""
+        if (
+            batch.weight > _SMALL_BYTES
+            or set(map(type, batch.records)) != {str}
+            or batch.sources
+            or batch.record_weights
+        ):
+            return None
+        encoder = self.encoders[source_number(batch)][1]
+        with suppress(SettingsError):  # The batch raises it in its turn.
+            if not encoder.begins_rendered(batch):
+                return encoder, batch.shape, batch.met, batch.vocabulary, batch.masked
+        return None
 
 
 @dataclass(frozen=True)
@@ -69,7 +100,7 @@ class Steps:
         tokenizer, room = self.tokenizer(), room_for(self.settings)
         encoders = self._made(lambda settings: Encoder(settings, tokenizer, room))
         hold_out = self._for_each(lambda settings: lambda batch: [with_held_out(batch, settings)])
-        return Joint(partial(_tokenized, hold_out, list(encoders.items())))
+        return Joining(hold_out, list(encoders.items()))
 
     def fit(self) -> Step:
         from stream.packing.fitting import Fitter
@@ -124,7 +155,7 @@ class Shapes:
 
 def through(steps: Iterable[Step], batches: Iterable[Batch[Any]]) -> Iterator[Batch[Any]]:
     for step in steps:
-        batches = step.together(batches) if isinstance(step, Joint) else _each(step, batches)
+        batches = step.together(batches) if isinstance(step, Joining) else _each(step, batches)
     return iter(batches)
 
 
@@ -166,24 +197,15 @@ def _transformed(batch: Batch[Any], transform: Any) -> Batch[Any]:
     return changed.changed(progress=batch.progress)
 
 
-def _tokenized(
-    hold_out: Step, encoders: "list[tuple[str, Encoder]]", batches: Iterable[Batch[Any]]
-) -> Iterator[Batch[Any]]:
-    ready, error = outcome_of([hold_out], batches)
-    by_encoder: dict[Encoder, list[Batch[Any]]] = {}
-    for batch in ready:
-        by_encoder.setdefault(encoders[source_number(batch)][1], []).append(batch)
-    texts = {encoder: iter(encoder.texts_together(own)) for encoder, own in by_encoder.items()}
-    for batch in ready:
-        yield from _by_source(encoders, batch, next(texts[encoders[source_number(batch)][1]]))
-    if error is not None:
-        raise error
-
-
-def _by_source(steps: list[tuple[str, Any]], batch: Batch[Any], *arguments: Any) -> Iterator[Batch[Any]]:
+def _by_source(steps: Sequence[tuple[str, Step]], batch: Batch[Any]) -> Iterator[Batch[Any]]:
+    if isinstance(batch, Joined):
+        results, failure = outcome_of([steps[source_number(batch.parts[0])][1]], [batch])
+        # Only a part alone can tell its own place, and its own source, of a fault.
+        yield from results if failure is None else _each(partial(_by_source, steps), batch.apart())
+        return
     name, step = steps[source_number(batch)]
     try:
-        yield from step(batch, *arguments)
+        yield from step(batch)
     except SettingsError as error:
         _name_source(error, name)
         raise

@@ -14,6 +14,7 @@ from itertools import islice
 import anyio
 import pytest
 from chat_kit import CHATML, definition, dialogue
+from inside_kit import hand_on_singly
 from support import is_open, jsonl, own_threads, wait_until
 
 import stream
@@ -180,6 +181,11 @@ def unbroken(files):
     return dicts(run := stream.pack(files, **SMALL)), run.stats
 
 
+@pytest.fixture
+def singly(monkeypatch):
+    hand_on_singly(monkeypatch)
+
+
 def passing(hold=0, stall=None):
     """A stage that stays `hold` items behind. Given an event, it sets it at the last file, and waits for ever."""
 
@@ -274,6 +280,7 @@ async def test_a_stage_may_use_the_objects_of_the_callers_loop(take, files, unbr
 
 @pytest.mark.anyio
 @holding_at_each_place
+@pytest.mark.usefixtures("singly")
 async def test_a_run_that_is_stopped_with_its_stage_stalled_resumes(take, files, unbroken, place, hold):
     stalled = threading.Event()
     async with stream.pack(files, after={place: passing(hold, stalled)}, **SMALL) as run:
@@ -297,6 +304,7 @@ def unbroken_folder(files, tmp_path_factory):
 
 
 @holding_at_each_place
+@pytest.mark.usefixtures("singly")
 def test_a_folder_that_is_stopped_with_its_stage_stalled_resumes(way, files, unbroken_folder, tmp_path, place, hold):
     stalled, settings = threading.Event(), stream.Settings(part_bins=8, **SMALL)
     stalling, whole = ({"after": {place: passing(hold, stall)}} for stall in (stalled, None))
