@@ -41,6 +41,7 @@ def folders(bench: Bench) -> None:
 
 
 def files(bench: Bench) -> None:
+    _small_files(bench)
     rows = []
     for count in (10_000, 100_000):
         (folder := bench.work / f"{count}-files").mkdir()
@@ -49,6 +50,25 @@ def files(bench: Bench) -> None:
         run = Contender("files", bench.pack("--out-dir out", file=shlex.quote(str(folder)))).run()
         rows.append([f"{count:,}", f"{run.seconds:.1f}", f"{run.megabytes:.0f}"])
     table("Files of one record, to a folder", ["Files", "Seconds", "Peak MB"], rows)
+
+
+def _small_files(bench: Bench) -> None:
+    """The corpus in files of three records, against the same lines in one."""
+    lines = [json.dumps(record, ensure_ascii=False).encode() + b"\n" for record in records(bench.arguments.file)]
+    contents, rows = [b"".join(lines[start : start + 3]) for start in range(0, len(lines), 3)], []
+    for suffix, stored in ((".jsonl", bytes), (".jsonl.zst", zstandard.compress)):
+        (whole := bench.work / f"whole{suffix}").write_bytes(stored(b"".join(lines)))
+        (folder := bench.work / f"small{suffix}-files").mkdir()
+        for number, content in enumerate(contents):
+            (folder / f"{number:06}{suffix}").write_bytes(stored(content))
+        for flags in ("-o out.bin", "--out-dir out --format megatron"):
+            one, many = (
+                Contender(each.name, bench.pack(flags, file=shlex.quote(str(each)))) for each in (whole, folder)
+            )
+            race([one, many], bench.arguments.rounds, 0)
+            ratios = [f"{many.over(one, each):.2f}" for each in ("seconds", "cpu_seconds", "megabytes")]
+            rows.append([suffix, flags.split()[0], *ratios])
+    table(f"The corpus in {len(contents):,} files, over one", ["Files", "Output", "Time", "CPU", "Memory"], rows)
 
 
 def recipes(bench: Bench) -> None:
@@ -78,7 +98,8 @@ def recipes(bench: Bench) -> None:
             )
             contenders.append(
                 Contender(
-                    f"{len(weights)} {suffix}", bench.pack("-o out.bin --max-tokens 40M --take start", file=given)
+                    f"{len(weights)} {suffix}",
+                    bench.pack("-o out.bin --max-tokens 40M --take start --validation 0", file=given),
                 )
             )
     for _ in range(bench.arguments.rounds):
