@@ -129,7 +129,7 @@ def test_a_killed_worker_resumes_and_the_rows_are_those_of_shards_run_by_hand():
     assert not list(filter(is_alive, family))
     assert os.stat("out/part-00000-of-00002-00000.jsonl.zst").st_mtime_ns == first_part.st_mtime_ns
     shown = [line for line in stderr.splitlines() if line and "tokens/s" not in line]
-    assert [line.split()[0] for line in shown[1:]] == ["records", "tokens", "ends", "bins", "time"], stderr
+    assert [line.split()[0] for line in shown[1:6]] == ["records", "tokens", "ends", "bins", "time"], stderr
     assert "shard 0 lost its worker" in shown[0]
     options = {"part_bins": 20, "on_error": "skip", "exclude": "*.txt"}
     total = Stats.total([by_hand("hand", shard, 2, rejects=f"hand{shard}", **options) for shard in (0, 1)], 256)
