@@ -20,6 +20,10 @@ from stream.stored.codec import decode_totals
 from stream.stored.manifest import SPLIT_FOLDER, Names
 from stream.writing.file import with_format
 
+_NEMO_PART = "part-00000.npy"
+# For the trainers that run no code of ours, so that nothing tries the model.
+_ATTENTION_ONLY = "# In a hybrid model, such as Qwen3.5 or LFM2, a layer without attention may still join sequences."
+
 
 @dataclass(frozen=True)
 class _Output:
@@ -189,6 +193,7 @@ def _axolotl(output: _Output) -> list[str]:
         "sample_packing: false",
         "batch_flattening: false  # It would let the sequences of a row attend to one another.",
         "micro_batch_size: 1  # For a larger step, raise gradient_accumulation_steps.",
+        _ATTENTION_ONLY,
     ]
 
 
@@ -202,6 +207,7 @@ def _llama_factory(output: _Output) -> list[str]:
         "neat_packing: true  # Without it, the sequences of a row attend to one another.",
         "per_device_train_batch_size: 1",
         "per_device_eval_batch_size: 1" * output.has_validation,
+        _ATTENTION_ONLY,
     ]
 
 
@@ -212,7 +218,6 @@ class _Trainer:
     needs_disk: bool = False
 
 
-_NEMO_PART = "part-00000.npy"
 _PAIRS = _Trainer("to train your model with TRL's DPOTrainer, or likewise its RewardTrainer", _pairs)
 _TRAINERS: dict[FormatName, _Trainer] = {
     "jsonl": _Trainer("to train your model with transformers' Trainer", _transformers),

@@ -24,7 +24,11 @@ class PackedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     Each epoch has its own order over all bins, and its own bins left over. `seed=None` keeps the order of the files.
     A DataLoader's workers divide the share in the same way on every rank, so that ranks also get the same number of
-    batches.
+    batches. Give every rank the same `num_workers`. Each may end on a short batch, so `len(loader)` can be too low.
+
+    `rank` and `world_size` are by default those of `torch.distributed`. It divides the data itself, so on several ranks
+    it refuses `Trainer` and `accelerator.prepare`. In one process they need `dispatch_batches=False`, which
+    `TrainerMixin` sets.
     """
 
     def __init__(
@@ -66,7 +70,12 @@ class LiveDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     bins, so all end together, and each worker leaves less than one turn over.
 
     With `follow`, `max_wait` or a function of your own, two ranks might not make the same bins. Then each packs its own
-    shards, and one that runs out raises `DataError`, since the others would wait for it for ever.
+    shards, and one that runs out raises `DataError`, since the others would wait for it for ever. So stop at
+    a fixed step, or pack beforehand.
+
+    Every pass has the same order. Only files or a list can be shared among workers. Ranks, `Trainer` and accelerate are
+    as for `PackedDataset`. fastokens can hang in a process that was forked after its use, so such a worker warns and
+    uses `tokenizers`; `multiprocessing_context="spawn"` keeps the faster engine.
     """
 
     def __init__(

@@ -41,8 +41,22 @@ class PairsMixin(TrainerMixin):
     """Goes before TRL 1.20's `DPOTrainer` or `RewardTrainer`: `class Trainer(PairsMixin, trl.DPOTrainer)`.
 
     The trainer then takes rows of pairs, from a `BinDataset`, a `BinMix` or a `datasets.Dataset`, with the order and
-    resuming of `TrainerMixin`. The loss of a step or an evaluation is the mean over all its pairs. It needs
-    `max_length=None`, and refuses the other options that it cannot honour.
+    resuming of `TrainerMixin`. The loss of a step or an evaluation is the mean over all its pairs, on all ranks, and so
+    are the logged accuracies, rewards and margins. Figures about tokens, such as `entropy`, are each batch's, averaged
+    by its number of pairs.
+
+    Only an answer and its end token are trained, while TRL's own preparation also trains what a template prints after
+    that. A reward is the score at a sequence's last token that is not the pad token, as when the model is served.
+    `RewardTrainer` subtracts each pair's `margin`, and DPO has no use for it.
+
+    | Refused | Because |
+    |---|---|
+    | `max_length`, `chat_template_path`, `eos_token`, a `data_collator` | the rows are already tokenized and fitted |
+    | `loss_type` of `sft`, `aot` or `aot_unpaired` | these depend on which pairs share a batch |
+    | `precompute_ref_log_probs`, `compute_metrics`, `predict()` | a row has no place for each pair's results |
+    | prompt or prefix tuning; context or sequence parallelism | they treat a row as one sequence |
+    | a reward model without a `score` head, or with `torch_compile` | it gives one score for a whole row |
+    | any other release of TRL | the mixin relies on how 1.20 calls its models |
     """
 
     _filler = None

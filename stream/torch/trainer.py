@@ -42,6 +42,20 @@ class TrainerMixin(TokenLoss):
     cache, applies `loss_weights`, and weights its evaluation loss by tokens. It refuses a model that fails
     `check_boundaries`, unless `checks_boundaries` is set to False. It needs transformers 4.57 or later.
 
+    A plain `Trainer` also keeps the sequences of `collate` apart. But it repeats and skips bins if it resumes with
+    another batch, seed or dataset, its `eval_loss` is a mean of each batch's mean, and it needs
+    `remove_unused_columns=False` for rows from `datasets`. In transformers 5.27 its ranks do not share their gradients
+    if `evaluate()` comes before `train()`.
+
+    The mixin refuses to resume with another seed, data or number of bins in a step. To go on with other data, such as a
+    folder that has grown, pass `ignore_data_skip=True`, which begins the epoch again. If that was in mid-epoch, the
+    run's later checkpoints need it too, since `Trainer` finds its place from the number of steps. It also refuses
+    `dataloader_in_order=False` with several workers, and sampling by length, since neither resumes exactly.
+
+    It refuses weights with `compute_loss_func`, `label_smoothing_factor`, a `loss_type` other than `nll`,
+    `average_tokens_across_devices=False`, context or sequence parallelism, a model that does not take
+    `num_items_in_batch`, and a collator or `compute_loss` that passes them by.
+
     Of a `BinMix` it logs the tokens used of each source, and without an `eval_dataset` each one's validation loss.
     """
 

@@ -147,3 +147,5 @@ def test_rows_that_another_program_saved_are_never_taken_for_one_sequence(format
         list(stream.pack("saved.arrow", pack_size=64))
     with pytest.raises(stream.DataError, match="no index"):
         stream.BinDataset("saved.arrow")
+    padded = {"input_ids": [0, 0, 4, 5], "attention_mask": [0, 0, 1, 1], "position_ids": [0, 0, 0, 1]}
+    assert sequences(stream.pack([padded], pack_size=64)) == [[4, 5]]

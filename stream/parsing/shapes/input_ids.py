@@ -1,6 +1,7 @@
 """A record that is tokenized already, with its masks."""
 
 from array import array
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -63,13 +64,18 @@ def read_input_ids(record: Record) -> Tokens:
                 real = np.array(values, bool)
             else:
                 masks.append(np.array(values, bool))
-    if (positions := per_token("position_ids")) is not None and np.array(positions, object)[real].tolist().count(0) > 1:
-        raise BadRecord(
-            "packed-row", "its position_ids begin again, so it is packed already, but it has no seq_lengths"
-        )
+    positions = record.get("position_ids")
+    if isinstance(positions, list) and len(positions) == len(ids) and _starts_in(positions, real) > 1:
+        advice = "add their seq_lengths to the file"
+        raise BadRecord("packed-row", f"its position_ids begin again, so it holds several sequences; {advice}")
     mask, weights = np.logical_and.reduce(masks)[real].tobytes() if masks else None, per_token("loss_weights")
     if weights is not None:
         if not all(type(each) in (int, float) and 0 <= each <= LARGEST_WEIGHT for each in weights):
             raise BadRecord("bad-weight", "loss_weights must hold only numbers from 0")
         weights = np.array(weights, np.float32)[real].tobytes()
     return Tokens(ids[real].tobytes(), mask, weights=weights)
+
+
+def _starts_in(positions: list[Any], real: Any) -> int:
+    """`real` selects the tokens that are no padding."""
+    return (positions if isinstance(real, slice) else list(compress(positions, real))).count(0)
