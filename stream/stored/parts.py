@@ -31,8 +31,7 @@ class Digest:
         if (start := self._size) + _STEP_BYTES <= path.stat().st_size:
             with path.open("rb", 0) as file:
                 self._read(file)
-                if hasattr(os, "posix_fadvise"):  # This starts writing to the disk, so little is left for the sync.
-                    os.posix_fadvise(file.fileno(), start, self._size - start, os.POSIX_FADV_DONTNEED)
+                _begin_sync(file, start, self._size)
 
     def describe(self, path: Path) -> StoredFile:
         """The finished file."""
@@ -45,6 +44,25 @@ class Digest:
         while data := file.read(_STEP_BYTES):
             self._hash.update(data)
             self._size += len(data)
+
+
+class EarlySync:
+    """The same head start on its sync for a file that has no checksum."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    def catch_up(self, path: Path) -> None:
+        if self._size + _STEP_BYTES <= (size := path.stat().st_size):
+            with path.open("rb", 0) as file:
+                _begin_sync(file, self._size, size)
+            self._size = size
+
+
+def _begin_sync(file: IO[bytes], start: int, end: int) -> None:
+    """Starts writing these bytes to the disk, so that little is left for the sync."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
 
 
 def visible_sizes(store: Store) -> dict[str, int]:

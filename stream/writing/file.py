@@ -6,7 +6,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +18,7 @@ from stream.formats.nemo_metadata import encode_metadata, metadata_name
 from stream.settings import PathLike, Settings
 from stream.storage.paths import is_regular_or_new, is_url
 from stream.storage.store import open_store
+from stream.stored.parts import EarlySync
 from stream.writing.counting import CountingWriter
 from stream.writing.stdout import StdoutOutput
 
@@ -70,6 +71,7 @@ class FileOutput:
         self._is_remote = is_url(self._name)
         self._scratch: Path | None = None
         self._stopping = stopping
+        self._early_sync = EarlySync()
         target = Path(self._name)
         self._targets = output_paths(target, settings)
         self._folder = self._name.rpartition("/")[0] if self._is_remote else os.fspath(target.parent)
@@ -94,6 +96,9 @@ class FileOutput:
         self._layout = bins.layout or self._layout
         if len(bins):
             self._writer.write(bins, self._layout)
+            if self._scratch and not self._is_remote:
+                with suppress(OSError):  # The sync itself reports any fault.
+                    self._early_sync.catch_up(self._writer.files[0])
 
     def commit(self) -> None:
         self._writer.finish(self._layout)
