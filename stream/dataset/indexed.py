@@ -93,7 +93,7 @@ class BinDataset:
         number, rows = self._stretches[stretch := bisect_right(self._starts, place) - 1]
         row, last = rows[place - self._starts[stretch]], self._held.last
         if last is None or last[0] != number or row not in last[1].rows:
-            last = self._held.last = number, self._use(number, row + 1, lambda blocks: next(blocks.from_row(row)))
+            last = self._held.last = number, self._use(number, row + 1, lambda blocks: next(blocks.from_row(row, 0)))
         try:
             return last[1].decode(row - last[1].rows.start)
         except Exception:  # A `with` around each bin would slow the reading of short ones.

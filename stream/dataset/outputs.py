@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING
 from stream.dataset.folder import Folder
 from stream.errors import DataError, SettingsError, io_errors
 from stream.formats import files_of, format_of, sums_of
-from stream.formats.reading import bins_in, count_bins, count_of, open_blocks, read_errors, read_runs, stored_layout
+from stream.formats.reading import (
+    BLOCK_BYTES,
+    bins_in,
+    count_bins,
+    count_of,
+    open_blocks,
+    read_errors,
+    read_runs,
+    stored_layout,
+)
 from stream.model.layout import RowLayout
 from stream.settings import FormatName, PathLike
 from stream.storage.paths import STDIN, is_regular_or_new, is_url
@@ -44,10 +53,10 @@ class FolderPart:
     def read(self) -> Generator["Bin", None, None]:
         return bins_in(self.runs())
 
-    def runs(self) -> Generator["Bin | Bins", None, None]:
+    def runs(self, most_bytes: int = BLOCK_BYTES) -> Generator["Bin | Bins", None, None]:
         """Its bins in order, once the checksums of its whole files have been seen to hold."""
         found = 0
-        for run in read_part(open_store(self.location), self.location, self.format, self.part):
+        for run in read_part(open_store(self.location), self.location, self.format, self.part, most_bytes=most_bytes):
             found += count_of(run)
             yield run
         self.require_count(found)
@@ -90,10 +99,10 @@ class SingleFile:
     def read(self) -> Generator["Bin", None, None]:
         return bins_in(self.runs())
 
-    def runs(self) -> Generator["Bin | Bins", None, None]:
+    def runs(self, most_bytes: int = BLOCK_BYTES) -> Generator["Bin | Bins", None, None]:
         """Its bins in order."""
         with self.on_disk() as path:
-            yield from read_runs(self.format, path, self.name)
+            yield from read_runs(self.format, path, self.name, most_bytes)
 
     def layout(self) -> RowLayout | None:
         """What a local file records of its rows."""

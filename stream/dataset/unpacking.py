@@ -10,6 +10,7 @@ from stream.dataset.packed_inputs import PackedInput
 from stream.dataset.pieces import refuse_parting, refuse_scattering
 from stream.errors import BadRecord
 from stream.formats import FORMATS
+from stream.formats.reading import BLOCK_BYTES
 from stream.model.sources import Source
 from stream.parsing.parser import decode_record
 from stream.parsing.shapes.input_ids import has_mask, read_input_ids
@@ -20,15 +21,20 @@ from stream.reading.raw_records import Frames, FrameStream, Raw
 from stream.reading.sizes import expansion_of
 from stream.settings import Settings
 from stream.storage.inputs import Input
+from stream.storage.local import CHUNK_BYTES
 
 if TYPE_CHECKING:
     from stream.model.bins import Bin, Bins
+
+# Ids give the stages so little to do that handing over batches of the usual size would take a tenth of the time.
+_BATCH_BYTES = 4 << 20
 
 
 class UnpackingSource(FrameSource):
     def frames(self, each: Input) -> FrameStream:
         if isinstance(each, PackedInput) and each.is_read_as_bins:
-            return capped(numbered(self._grouped(each)), each.name)
+            most = _BATCH_BYTES if self.batch_bytes == CHUNK_BYTES else self.batch_bytes
+            return capped(numbered(self._grouped(each, most)), each.name)
         return super().frames(each)
 
     def unpacker(self) -> "RowUnpacker":
@@ -37,21 +43,22 @@ class UnpackingSource(FrameSource):
     def expansion(self, each: Input) -> float:
         if isinstance(each, PackedInput) and each.is_read_as_bins:
             before = self.bytes_read
-            with closing(self._grouped(each)) as groups:
+            with closing(self._grouped(each, self.batch_bytes)) as groups:
                 return sum(map(length_hint, next(groups))) / max(self.bytes_read - before, 1)
         unpacker = self.unpacker()
         with closing(unpacker(self.stored_frames(each))) as stream:
             next((frames for frames in stream if frames.records), None)
         return expansion_of(each, self) * unpacker.shrinkage
 
-    def _grouped(self, each: PackedInput) -> Generator[list[Raw], None, None]:
+    def _grouped(self, each: PackedInput, most_bytes: int) -> Generator[list[Raw], None, None]:
         records: list[Raw] = []
         start, size, bins = self.bytes_read, 0, max(each.file.count(), 1)
-        with closing(each.file.runs()) as runs:
+        # A mix has a block of each of its sources in memory, and gives those of many sources small batches.
+        with closing(each.file.runs(min(most_bytes, BLOCK_BYTES))) as runs:
             for number, sequences in enumerate(chain.from_iterable(map(_by_row, runs)), 1):
                 self.bytes_read = start + (each.size or 0) * number // bins
                 records += sequences
-                if (size := size + sum(map(len, sequences))) >= self.batch_bytes:
+                if (size := size + sum(map(len, sequences))) >= most_bytes:
                     yield records
                     records, size = [], 0
         yield records

@@ -132,7 +132,7 @@ class _Batches:
         self._firsts, self._starts = totals(self.index.bins), len(self._schema) + totals(self.index.sizes)
         self.bins, self.weight = int(self._firsts[-1]), self.index.weight + len(self._schema)
 
-    def from_row(self, row: int) -> Iterator[Block]:
+    def from_row(self, row: int, most_bytes: int) -> Iterator[Block]:
         for number in range(int(self._firsts.searchsorted(row, "right")) - 1, len(self._firsts) - 1):
             stream = self._schema + self._file.read(*self._starts[number : number + 2].tolist())
             self.index.require(number, zlib.crc32(stream))  # First, since Arrow trusts the offsets that it reads.

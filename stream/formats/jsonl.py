@@ -30,8 +30,6 @@ from stream.storage.local import local_chunks
 from stream.storage.ranges import Ranges
 
 _LARGEST_ROW = 1 << 31
-# The most bytes of text in a block, unless it is a single frame.
-_BLOCK_BYTES = 1 << 19
 
 
 class RowEncoder:
@@ -164,13 +162,13 @@ class _Stretches:
         self._starts += START_BYTES * self._is_framed
         self.bins, self.weight = int(self._firsts[-1]), index.weight
 
-    def from_row(self, row: int) -> Iterator[Block]:
+    def from_row(self, row: int, most_bytes: int) -> Iterator[Block]:
         """Blocks double in size, so one bin costs little, and so does each of many."""
         number, most = int(self._firsts.searchsorted(row, "right")) - 1, 1
         while number < len(self._firsts) - 1:
             texts, edges = self._read(number, most)
             text, first = b"".join(texts), self._firsts.item(number)
-            number, most = number + len(texts), max(1, min(2 * len(texts), len(texts) * _BLOCK_BYTES // len(text)))
+            number, most = number + len(texts), max(1, min(2 * len(texts), len(texts) * most_bytes // (len(text) or 1)))
             del texts
             yield block_of(text, edges, first)
 

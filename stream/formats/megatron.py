@@ -19,6 +19,7 @@ from stream.formats.rows import Column, bin_of, bins_of, refuse_late_mask
 from stream.formats.sums import crc_of, crcs_of
 from stream.model.bins import Bin, Bins, offsets
 from stream.model.layout import RowLayout
+from stream.model.records import ID_BYTES
 from stream.storage.ranges import InMemory, Ranges
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -28,9 +29,8 @@ _TYPES: dict[int, Any] = {4: np.int32, 8: np.uint16}
 _SMALL_VOCABULARY = 65_500
 # In an object store, an index of up to this size is fetched whole, which saves three requests for each bin.
 _HELD_INDEX_BYTES = 8 << 20
-# The most bins in a block, and the most bytes of tokens unless it is a single bin.
+# The most bins in a block.
 _BLOCK_BINS = 256
-_BLOCK_BYTES = 1 << 18
 
 
 class Writer:
@@ -114,16 +114,16 @@ class _Documents:
         elif self._tokens.size:
             raise ValueError("it has more tokens than its index lists")
 
-    def from_row(self, row: int) -> Iterator[Block]:
+    def from_row(self, row: int, most_bytes: int) -> Iterator[Block]:
         """Blocks double in size, so one bin costs little, and so does each of many."""
         most = 1
         while row < self.bins:
-            yield (block := self._block(row, min(most, self.bins - row)))
+            yield (block := self._block(row, min(most, self.bins - row), most_bytes))
             row, most = block.rows.stop, min(2 * len(block.rows), _BLOCK_BINS)
 
-    def _block(self, row: int, most: int) -> Block:
+    def _block(self, row: int, most: int, most_bytes: int) -> Block:
         bounds, starts, lengths = self._locate(row, most)
-        count = max(1, bisect_right(starts, starts[0] + _BLOCK_BYTES) - 1)
+        count = max(1, bisect_right(starts, starts[0] + most_bytes // ID_BYTES * self._type.itemsize) - 1)
         tokens = memoryview(self._tokens.read(starts[0], starts[count]))
 
         def decode(place: int) -> Bin:

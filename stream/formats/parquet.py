@@ -196,7 +196,7 @@ class _RowGroups:
                 window.hold(*self._starts[number : number + 2].tolist())
             yield number, _Group(file.read_row_group(number, use_threads=False))
 
-    def from_row(self, row: int) -> Iterator[Block]:
+    def from_row(self, row: int, most_bytes: int) -> Iterator[Block]:
         for number, group in self.groups(int(self._firsts.searchsorted(row, "right")) - 1):
             if self.index is not None:
                 self.index.require(number, group.crc())

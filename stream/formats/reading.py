@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from stream.formats.index import Index
     from stream.model.bins import Bin, Bins
 
+# For reading in order. Larger blocks save little more time.
+BLOCK_BYTES = 1 << 19
+
 
 class Block(NamedTuple):
     """Consecutive bins that are read together. Each is decoded when it is asked for, by its place here."""
@@ -45,8 +48,11 @@ class Blocks(Protocol):
     @property
     def index(self) -> "Index | None": ...
 
-    def from_row(self, row: int) -> Iterator[Block]:
-        """The block that holds `row`, and those after it. None is read before it is asked for."""
+    def from_row(self, row: int, most_bytes: int) -> Iterator[Block]:
+        """The block that holds `row`, and those after it. None is read before it is asked for.
+
+        Where a format can choose their size, they are kept to about `most_bytes` in memory.
+        """
 
 
 def open_blocks(format: FormatName, files: list[Ranges], index: "Index | None" = None) -> Blocks | None:
@@ -64,12 +70,12 @@ def read_file(format: FormatName, path: Path, name: str) -> Iterator["Bin"]:
     return bins_in(read_runs(format, path, name))
 
 
-def read_runs(format: FormatName, path: Path, name: str) -> Iterator["Bin | Bins"]:
+def read_runs(format: FormatName, path: Path, name: str, most_bytes: int = BLOCK_BYTES) -> Iterator["Bin | Bins"]:
     """The same, many at once where their rows allow it, which costs far less for each."""
     row = 1
     try:
         with _local_blocks(format, path) as blocks:
-            for run in module_of(format).stream(path) if blocks is None else runs_in(blocks):
+            for run in module_of(format).stream(path) if blocks is None else runs_in(blocks, most_bytes):
                 yield run
                 row += count_of(run)
     except Exception:
@@ -77,8 +83,8 @@ def read_runs(format: FormatName, path: Path, name: str) -> Iterator["Bin | Bins
             raise
 
 
-def runs_in(blocks: Blocks) -> Iterator["Bin | Bins"]:
-    for block in blocks.from_row(0):
+def runs_in(blocks: Blocks, most_bytes: int = BLOCK_BYTES) -> Iterator["Bin | Bins"]:
+    for block in blocks.from_row(0, most_bytes):
         yield from block.runs()
 
 

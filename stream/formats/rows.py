@@ -91,7 +91,7 @@ def bins_of(columns: dict[str, Column]) -> Bins | None:
     if not {"input_ids", "seq_lengths"} <= columns.keys() <= set(INT_COLUMNS):
         return None
     try:
-        whole = bin_of({name: each.values for name, each in columns.items()})
+        whole = bin_of({name: each.values for name, each in columns.items()}, copy=False)
     except (ValueError, TypeError):
         return None
     tokens, bounds = columns["input_ids"].bounds, columns["seq_lengths"].bounds
@@ -102,9 +102,9 @@ def bins_of(columns: dict[str, Column]) -> Bins | None:
     return bins if are_alike and all(map(lt, bounds, bounds[1:])) and bins.token_bounds().tolist() == tokens else None
 
 
-def bin_of(row: dict[str, Any]) -> Bin:
+def bin_of(row: dict[str, Any], *, copy: bool = True) -> Bin:
     """A row of either kind as a bin. Raises ValueError, KeyError or TypeError for one that breaks an invariant."""
-    ids = np.array(row["input_ids"], np.int32)
+    ids = (np.array if copy else np.asarray)(row["input_ids"], np.int32)
     mask = None
     if "seq_start_id" in row:
         starts = np.array([*row["seq_start_id"], len(ids)], np.int32)

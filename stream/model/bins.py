@@ -180,11 +180,13 @@ def _own(values: Any, edges: list[int], usual: Any = None) -> Iterator[Any]:
     if values is None:
         return repeat(None)
     view, dtype = values.data, values.dtype
-    copies = (bytearray(view[start:end]) for start, end in pairwise(edges))
-    if usual is None:
-        return map(np.frombuffer, copies, repeat(dtype))
-    one = dtype.type(usual).tobytes()
-    return (None if each == one * (len(each) // len(one)) else np.frombuffer(each, dtype) for each in copies)
+    one = None if usual is None else dtype.type(usual).tobytes()
+
+    def own(start: int, end: int) -> Any:
+        copy = bytearray(view[start:end])
+        return None if one and copy == one * (end - start) else np.ndarray(end - start, dtype, copy)
+
+    return map(own, edges, edges[1:])
 
 
 def _usual(column: TokenColumn) -> Any:

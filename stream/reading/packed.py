@@ -36,7 +36,7 @@ class PackedSequence(bytes):
     def tokens(self) -> Tokens:
         """Stored labels hide every first token. A sequence that has no other hidden is a text, and may be split."""
         if self.mask is None and self.weights is None:
-            return Tokens(self[:])
+            return Tokens(self)
         mask = self.mask or b""
         ids = self[: len(self) - len(mask) - len(self.weights or b"")]
         return Tokens(ids, mask if mask.find(0, 1) > 0 else None, weights=self.weights)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from stream.errors import DataError, io_errors
-from stream.formats.reading import read_runs
+from stream.formats.reading import BLOCK_BYTES, read_runs
 from stream.settings import FormatName
 from stream.storage.store import Store
 from stream.stored.manifest import SPLIT_FOLDER, Part, StoredFile
@@ -86,6 +86,8 @@ def checked_files(store: Store, location: str, files: list[StoredFile], folder: 
         yield paths
 
 
-def read_part(store: Store, location: str, format: FormatName, part: Part, folder: str = "") -> Iterator["Bin | Bins"]:
+def read_part(
+    store: Store, location: str, format: FormatName, part: Part, folder: str = "", most_bytes: int = BLOCK_BYTES
+) -> Iterator["Bin | Bins"]:
     with checked_files(store, location, part.files, folder) as paths:
-        yield from read_runs(format, paths[0], f"{location}/{folder}{part.files[0].name}")
+        yield from read_runs(format, paths[0], f"{location}/{folder}{part.files[0].name}", most_bytes)
