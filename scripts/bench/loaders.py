@@ -26,6 +26,13 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def in_order(folder: str) -> Result:
+    tokens = last_ids = 0
+    for each in stream.BinReader(folder):
+        tokens, last_ids = tokens + len(each.input_ids), last_ids + int(each.input_ids[-1])
+    return {"tokens": tokens, "last_ids": last_ids}
+
+
 def ours(folder: str) -> Result:
     """Tokens a second through a whole epoch, and the seconds from opening to the first bin after resuming."""
 

@@ -1,4 +1,4 @@
-"""Reading the output back in a shuffled order, beside litdata."""
+"""Reading the output back: to pack it again, in order, and in a shuffled order beside litdata."""
 
 import shlex
 import statistics
@@ -6,12 +6,35 @@ from pathlib import Path
 from typing import Any
 
 from harness import Bench
-from measure import Contender, table
+from measure import Contender, race, table
 
 
 def _loaded(bench: Bench, name: str, *arguments: object) -> dict[str, Any]:
     quoted = [shlex.quote(str(each)) for each in arguments]
     return Contender(name, bench.peer(bench.old, name, *quoted, script="loaders.py")).run().result
+
+
+def repacking(bench: Bench) -> None:
+    contenders = [Contender("the text to .bin", bench.pack("-o out.bin"))]
+    for format, name in (("jsonl", ".jsonl.zst"), ("parquet", "Parquet"), ("megatron", ".bin")):
+        folder = shlex.quote(str(bench.work / f"first-{format}"))
+        Contender(name, bench.pack(f"--format {format} --out-dir {folder}")).run()
+        again = f"{bench.new} -m stream pack {folder} --pack-size 4096 --overlong split --stats stats.json -o out.bin"
+        contenders += [
+            Contender(f"repacking a {name} folder to .bin, at 4096", again),
+            Contender(f"reading a {name} folder back", bench.peer(bench.new, "in_order", folder, script="loaders.py")),
+        ]
+    race(contenders, bench.arguments.rounds, bench.arguments.slow_rounds)
+    rows = [
+        [
+            each.name,
+            f"{each.median('seconds'):.2f}",
+            f"{each.over(contenders[0]):.2f}",
+            f"{each.median('megabytes'):.0f}",
+        ]
+        for each in contenders
+    ]
+    table("Repacking and reading back, as whole processes", ["Contender", "Seconds", "Ratio", "Peak MB"], rows)
 
 
 def reading(bench: Bench) -> None:
