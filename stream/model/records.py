@@ -118,15 +118,20 @@ class Pair(Struct):
     margin: float = 0.0
 
 
-# Sequences that share a bin, side by side. Most are alone in theirs.
-Group = tuple[Sequence, ...]
+# Sequences that share a bin, side by side. Most are alone, and need no tuple.
+Group = Sequence | tuple[Sequence, ...]
 
 
 def groups_of(sequences: list[Sequence]) -> list[Group]:
     if not any(map(attrgetter("tied"), sequences)):
-        return list(zip(sequences))
+        return list(sequences)
     starts = [place for place, each in enumerate(sequences) if not (place and each.tied)]
-    return [tuple(sequences[start:stop]) for start, stop in pairwise([*starts, len(sequences)])]
+    spans = pairwise([*starts, len(sequences)])
+    return [tuple(sequences[start:stop]) if stop > start + 1 else sequences[start] for start, stop in spans]
+
+
+def members_of(groups: Iterable[Group]) -> list[Sequence]:
+    return [each for group in groups for each in (group if isinstance(group, tuple) else (group,))]
 
 
 def opening_turns(roles: Iterable[str]) -> int:

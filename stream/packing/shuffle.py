@@ -1,11 +1,10 @@
 """A seeded buffer that shuffles groups of sequences ahead of the bin manager."""
 
 import random
-from itertools import chain
 
 import msgspec
 
-from stream.model.records import Group, Sequence, groups_of
+from stream.model.records import Group, Sequence, groups_of, members_of
 
 
 class ShuffleState(msgspec.Struct):
@@ -41,4 +40,4 @@ class ShuffleBuffer:
         return sorted(held, key=lambda _: self._random.random())
 
     def state(self) -> ShuffleState:
-        return ShuffleState(list(chain.from_iterable(self._held)), self._random.getstate()[1])
+        return ShuffleState(members_of(self._held), self._random.getstate()[1])

@@ -47,15 +47,16 @@ class Parser:
         self._decode_text: Any = msgspec.json.Decoder(only_text).decode
 
     def __call__(self, batch: Batch[Any]) -> Iterator[Batch[Parsed]]:
-        results: list[Parsed | BadRecord] = []
+        results: list[Any] = []
         if batch.shape == "text":
             with suppress(*_FAST_PATH_ERRORS):  # What was decoded before a failure stays.
                 results.extend(map(attrgetter("text"), map(self._decode_text, batch.records)))
-        if len(results) < len(batch.records):
-            met = set(batch.met)
-            results += [self._parse(raw, batch.shape, met) for raw in batch.records[len(results) :]]
-            batch = batch.changed(met=frozenset(met))
-        yield from batch.settle(results, self._settings)
+        if len(results) == len(batch.records):
+            yield batch.holding(results)
+            return
+        met = set(batch.met)
+        results += [self._parse(raw, batch.shape, met) for raw in batch.records[len(results) :]]
+        yield from batch.changed(met=frozenset(met)).settle(results, self._settings)
 
     def _parse(self, raw: Any, shape: Shape | None, met: set[str]) -> Parsed | BadRecord:
         if shape == "text":
