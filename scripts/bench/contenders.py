@@ -32,7 +32,7 @@ def _texts(file: str) -> Iterator[list[str]]:
 
 
 def yardstick(file: str, model: str) -> Result:
-    """Reads and tokenizes with the fastest exact engine. It packs, checks and writes nothing."""
+    """Reads and tokenizes with fastokens. It packs, checks and writes nothing."""
     import fastokens
 
     encode = fastokens.Tokenizer.from_file(f"{model}/tokenizer.json").encode_batch_flat
@@ -51,6 +51,14 @@ def tokenize_only(file: str, model: str, added: str = "1") -> Result:
         encode, options = tokenizer.encode_batch_fast, {}
     batches = (encode(texts, add_special_tokens=False, **options) for texts in _texts(file))
     return {"tokens": sum(sum(map(len, batch)) + int(added) * len(batch) for batch in batches)}
+
+
+def gigatoken_only(file: str, model: str) -> Result:
+    """The same with gigatoken. It always parses special tokens, so its count differs where the texts spell any."""
+    import gigatoken
+
+    encode = gigatoken.Tokenizer.from_json(Path(model, "tokenizer.json").read_bytes()).encode_batch
+    return {"tokens": sum(len(encode(texts).layout.content) + len(texts) for texts in _texts(file))}
 
 
 def async_for(file: str, model: str) -> Result:
@@ -116,6 +124,34 @@ def datatrove(file: str, model: str) -> Result:
         )
         LocalPipelineExecutor([reader, writer], logging_dir=f"{out}/logs").run()
         return {"tokens": sum(path.stat().st_size for path in Path(out).glob("*.ds")) // 2}
+
+
+def zephon(file: str, model: str) -> Result:
+    """A loader that also tokenizes and packs as it reads. Its rows are counted, and not written."""
+    import transformers
+    from msgspec.json import encode
+    from zephon import Pipeline
+    from zephon.io import Dataset
+    from zephon.observability import ExecutionTrackingMode
+    from zephon.work import StaticMixtureWorkSource
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, model_max_length=10**9, split_special_tokens=True)
+    cutting = {"max_length": PACK_SIZE, "split_long_samples": True, "special_tokens": "eos"}
+    with tempfile.TemporaryDirectory() as folder:
+        # It reads a JSONL file from its start for each few records, so it is given small ones.
+        for number, texts in enumerate(_texts(file)):
+            Path(folder, f"{number:05}.jsonl").write_bytes(b"".join(encode({"text": text}) + b"\n" for text in texts))
+        # By default it would leave out the last records, which make no whole chunk.
+        data = [Dataset.from_path("text", folder)]
+        source = StaticMixtureWorkSource(data, {"text": 1.0}, exhausted_policy="redistribute", stop_after_passes=None)
+        pipeline = (
+            Pipeline(source)
+            .tokenize(tokenizer, field="text", add_attention_mask=False, parallelism=os.cpu_count(), **cutting)
+            .pack_sequences(PACK_SIZE, num_bins=64)
+            .options(execution_tracking=ExecutionTrackingMode.OFF)
+        )
+        sizes = [sum(len(each["input_ids"]) for each in row.payload["packed_samples"]) for row in pipeline]
+    return {"tokens": sum(sizes), "bins": len(sizes)}
 
 
 def chat_template(file: str, model: str, template: str, rows: str) -> Result:

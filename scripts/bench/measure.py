@@ -106,8 +106,13 @@ def race(contenders: list[Contender], rounds: int, slow_rounds: int, *, agree: b
         for contender in contenders:
             if not contender.is_slow or round < slow_rounds:
                 print(f"  {contender.name}: {contender.run().seconds:.2f} s", file=sys.stderr)
+    if agree:
+        require_agreement(contenders)
+
+
+def require_agreement(contenders: list[Contender]) -> None:
     counts = {each.name: {run.result["tokens"] for run in each.runs} for each in contenders if each.runs}
-    if agree and len(set().union(*counts.values())) > 1:
+    if len(set().union(*counts.values())) > 1:
         sys.exit(f"the token counts disagree: {counts}")
 
 

@@ -36,6 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("file", type=Path, help="JSONL with a `text` field, compressed or not")
     parser.add_argument("--tokenizers", nargs="*", default=["Qwen/Qwen3-8B"], help="modern ones: hub ids or folders")
+    parser.add_argument("--sentencepiece", default="microsoft/Phi-3-mini-4k-instruct", help="one of Llama 2's kind")
     parser.add_argument("--chats", type=Path, help="records with `messages`, for the chat section")
     parser.add_argument("--pairs", type=Path, help="preference pairs, such as LLaMA-Factory's dpo_en_demo.json")
     parser.add_argument("--lengths", nargs="*", default=[], metavar="FILE:PACK_SIZE:drop|split", help="one a line")

@@ -4,16 +4,17 @@ import statistics
 from pathlib import Path
 
 from harness import GPT2, SMOL, Bench, records
-from measure import Contender, race, table
+from measure import Contender, race, require_agreement, table
 
 
 def modern(bench: Bench) -> None:
-    """Each ratio is to the first row, which is the faster of the two scripts that only tokenize."""
+    """Each ratio is to the first row, which is the fastest of the scripts that only tokenize."""
     for name in bench.arguments.tokenizers:
         given = bench.corpus, (model := bench.model(name))
         alone = [
             Contender("tokenize only, fastokens", bench.peer(bench.new, "yardstick", *given)),
             Contender("tokenize only, tokenizers 1.x", bench.peer(bench.new, "tokenize_only", *given)),
+            Contender("tokenize only, gigatoken", bench.peer(bench.new, "gigatoken_only", *given)),
         ]
         ours = bench.pack("-o out.bin", model=model)
         others = [
@@ -30,10 +31,27 @@ def modern(bench: Bench) -> None:
         bench.bars = bench.bars or [each for each in (*alone, others[0], others[-1]) if each.runs]
 
 
+def sentencepiece(bench: Bench) -> None:
+    model = bench.model(bench.arguments.sentencepiece)
+    yardstick = Contender("tokenize only, gigatoken", bench.peer(bench.new, "gigatoken_only", bench.corpus, model))
+    ours = [
+        Contender("streampack to .bin", bench.pack("-o out.bin", model=model)),
+        Contender("the same beside tokenizers 0.23", bench.pack("-o out.bin", model=model, python=bench.old)),
+        Contender("the same on tokenizers 1.x", bench.pack("-o out.bin --engine tokenizers", model=model)),
+    ]
+    for each in ours[:2]:  # So that the probe's verdict is known.
+        Contender(each.name, each.command).run()
+    # Markers such as <s> occur in ordinary text, and gigatoken cannot keep them as text.
+    race([yardstick, *ours], bench.arguments.rounds, 0, agree=False)
+    require_agreement(ours)
+    bench.show(Path(bench.arguments.sentencepiece).name, [yardstick, *ours])
+
+
 def peers(bench: Bench) -> None:
     given = bench.corpus, bench.gpt2
     contenders = [
         Contender("tokenize only, fastokens", bench.peer(bench.new, "yardstick", *given)),
+        Contender("tokenize only, gigatoken", bench.peer(bench.new, "gigatoken_only", *given)),
         ours := Contender("streampack to .bin", bench.pack("-o out.bin")),
         beside := Contender("the same beside tokenizers 0.23", bench.pack("-o out.bin", python=bench.old)),
         Contender("the same by hub id", bench.pack("-o out.bin", model=GPT2)),
@@ -48,6 +66,7 @@ def peers(bench: Bench) -> None:
         ),
         Contender("gigatoken + lightbinpack", bench.peer(bench.old, "gigatoken_lightbinpack", *given)),
         usual := Contender("datasets + transformers + TRL", bench.peer(bench.old, "datasets_trl", *given), True),
+        Contender("Zephon, which writes nothing", bench.peer(bench.old, "zephon", *given), True),
         Contender("datatrove, no packing", bench.peer(bench.old, "datatrove", *given), True),
     ]
     bench.race("GPT-2, pack size 2048", contenders)
