@@ -28,7 +28,7 @@ INTERNAL = {
     *("Batch.holding", "Batch.changed", "Batch.settle", "Batch.before", "Batch.since", "SourceStats.end_epochs"),
     *(f"Batch.{name}" for name in ("notes", "weight", "vocabulary", "progress", "met", "ends", "masked", "origin")),
     *("Batch.held_out", "Batch.sources", "Bins.flushed", "Bins.inputs", "Bins.held_out_of", "Sequence.tied"),
-    *(f"Columns.{name}" for name in ("end_to_end", "of", "coming_from", "take", "trained", "values", "tied")),
+    *(f"Columns.{name}" for name in ("between", "of", "coming_from", "take", "trained", "values", "tied")),
     *("RowLayout.run_bins", "RowLayout.slots_of"),
     *("Stats.total", "Stats.update_shares", "Stats.update_fill", "Source.kept_json"),
     *(f"TrainerMixin.{name}" for name in ("save_model", "get_resumed_dataloader")),

@@ -1,6 +1,7 @@
 """Encodes the records that no chat template wraps: texts, and prompts with their completions."""
 
-from typing import Any
+from collections.abc import Sequence
+from operator import sub
 
 from stream.encoding.outcomes import outcome_of
 from stream.errors import BadRecord
@@ -9,6 +10,7 @@ from stream.model.encoded import Encoded
 from stream.model.records import ID_BYTES, Completion, Tokens
 from stream.settings import Settings
 from stream.tokenizer.control_tokens import ControlTokens
+from stream.tokenizer.engines.interface import Ends, FlatIds
 from stream.tokenizer.masks import TokenMasker
 from stream.tokenizer.text_ends import TextEnds
 from stream.tokenizer.tokenizer import Tokenizer
@@ -32,22 +34,28 @@ class TextEncoder:
         return Encoded(self._results(texts, holders), _counted(holders, self._settings.parse_special), self._ends.names)
 
     def _results(self, texts: list[str], holders: list[int]) -> list[Tokens | BadRecord] | Columns:
+        parse_special, ends = bool(self._settings.parse_special), Ends(self._ends.opening, self._ends.ending)
+        bare: Sequence[bytes | BadRecord]
         try:
-            bare: list[Any] = self._tokenizer.encode_all(texts, bool(self._settings.parse_special))
+            flat = self._tokenizer.encode_all(texts, parse_special, ends)
         except Exception:  # Engines raise plain Exceptions.
-            bare = self._tokenizer.encode(texts, bool(self._settings.parse_special))
+            bare = self._tokenizer.encode(texts, parse_special)
         else:
-            opening, ending = self._ends.opening, self._ends.ending
-            have_ends = (self._ends.missing_from(texts[i], bytes(bare[i])) != (opening, ending) for i in holders)
-            if all(bare) and not any(have_ends):  # The usual case, in which the ids are copied only once.
-                between = ending + opening
-                joined = between.join(_with_ends(bare, opening, ending))
-                return Columns.end_to_end(joined, map(len, bare), extra=len(between))
+            inner = slice(len(ends.opening), -len(ends.ending) or None)
+            have_ends = (self._ends.missing_from(texts[place], flat.one(place)[inner]) != ends for place in holders)
+            if not (self._has_no_document(flat, ends) or any(have_ends)):  # The usual case, which copies no id.
+                return Columns.between(*flat)
+            bare = [ids[inner] for ids in flat.each()]
         spelling = set(holders)
         return [
-            ids if isinstance(ids, BadRecord) else self._whole(texts[place], bytes(ids), place in spelling)
+            ids if isinstance(ids, BadRecord) else self._whole(texts[place], ids, place in spelling)
             for place, ids in enumerate(bare)
         ]
+
+    def _has_no_document(self, flat: FlatIds, ends: Ends) -> bool:
+        """Whether some text has no ids of its own, and is to get no ends either."""
+        only_ends = len(b"".join(ends)) // ID_BYTES
+        return self._settings.pack_size is None and only_ends in map(sub, flat.bounds[1:], flat.bounds)
 
     def _whole(self, text: str, ids: bytes, spells_special: bool) -> Tokens:
         if not ids and self._settings.pack_size is None:  # Megatron's own preprocessing makes no document of it.
@@ -58,12 +66,6 @@ class TextEncoder:
 
 def _counted(holders: list[int], parse_special: bool | None) -> list[tuple[int, str, int]]:
     return [] if parse_special else [(place, "records_with_special_text", 1) for place in holders]
-
-
-def _with_ends(pieces: list[Any], opening: bytes, ending: bytes) -> list[Any]:
-    ended = [opening + pieces[0], *pieces[1:]]
-    ended[-1] = bytes(ended[-1]) + ending
-    return ended
 
 
 class CompletionEncoder:

@@ -1,7 +1,7 @@
 """The sequences of a batch in flat arrays, which are cheap to measure, cut and send to another process."""
 
+import io
 from array import array
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, repeat
 from typing import Any, NamedTuple
@@ -41,17 +41,17 @@ class Columns:
     margins: list[float | None] | None = None
 
     @classmethod
-    def end_to_end(cls, ids: bytes, sizes: Iterable[int], extra: int = 0) -> "Columns":
-        """Sequences of ids alone. Each takes `extra` bytes of `ids` more than `sizes` gives."""
+    def between(cls, ids: bytes, bounds: "memoryview | array[int]") -> "Columns":
+        """Sequences of ids alone, end to end. `bounds` are int64."""
         # No NumPy arithmetic: each operation would give up the GIL, and the tokenizer would wait to get it back.
-        bounds = np.frombuffer(array("q", [0, *accumulate([(size + extra) // ID_BYTES for size in sizes])]), np.int64)
-        return cls(ids, bounds[:-1], bounds[1:], np.frombuffer(bytes(bounds[1:].nbytes), np.int64))
+        edges = np.frombuffer(bounds, np.int64)
+        return cls(ids, edges[:-1], edges[1:], np.frombuffer(bytes(edges[1:].nbytes), np.int64))
 
     @classmethod
     def of(cls, records: list[Any]) -> "Columns":
         """From a list of Tokens, or of Sequences."""
         ids = [each.ids for each in records]
-        columns = cls.end_to_end(b"".join(ids), map(len, ids))
+        columns = cls.between(b"".join(ids), array("q", [0, *accumulate([len(each) // ID_BYTES for each in ids])]))
         for column in TOKEN_COLUMNS:
             own = [getattr(each, column.name) for each in records]
             if any(present := [each is not None for each in own]):
@@ -118,5 +118,8 @@ class Columns:
         return sequences
 
     def _cut(self, flat: bytes, width: int) -> list[bytes]:
+        if self.starts[1:].tobytes() == self.ends[:-1].tobytes():  # As is usual, and then no slice has to be made.
+            (rest := io.BytesIO(flat)).seek(int(self.starts[0]) * width if len(self.starts) else 0)
+            return list(map(rest.read, (self.lengths * width).tolist()))
         spans = zip((self.starts * width).tolist(), (self.ends * width).tolist(), strict=True)
         return [flat[start:end] for start, end in spans]

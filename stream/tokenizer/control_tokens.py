@@ -89,7 +89,7 @@ class ControlTokens:
                 parts += [guarded[position:start], aliases[guarded[start:end]]]
                 position = end
         try:
-            ids = engine.encode(["".join([*parts, guarded[position:]]).replace(_GUARD, "")], parse_special=False)[0]
+            ids = engine.encode(["".join([*parts, guarded[position:]]).replace(_GUARD, "")], parse_special=False).ids
         except Exception as error:  # tokenizers raises plain Exceptions.
             raise cannot_tokenize(error) from None
         tokens = np.frombuffer(ids, np.int32).copy()

@@ -80,9 +80,8 @@ class Definition:
         return vocab if isinstance(vocab, dict) else {piece: number for number, (piece, _) in enumerate(vocab)}
 
     def has_more_merges_than(self, count: int) -> bool:
-        merges = self.model["merges"]
-        could_have = len(merges) > count * len('"a b",')
-        return could_have and len(msgspec.json.decode(merges, type=list[msgspec.Raw])) > count
+        """About. Each merge has these bytes once: between its two strings, or after its one."""
+        return bytes(self.model["merges"]).count(b'","') > count
 
     def normalizer_steps(self) -> list[dict[str, Any]]:
         return _steps(self.part("normalizer"), "normalizers")

@@ -16,6 +16,7 @@ from stream.settings import LARGEST_ID, Settings
 from stream.tokenizer.declared_tokens import named_tokens, numbered_tokens
 from stream.tokenizer.definition import AddedToken, Definition
 from stream.tokenizer.engines.choice import load_engine, return_free_memory, spare_a_core
+from stream.tokenizer.engines.interface import NO_ENDS, Ends, FlatIds
 from stream.tokenizer.engines.reference import TokenizersEngine
 from stream.tokenizer.model_files import find_model_files
 
@@ -77,26 +78,26 @@ class Tokenizer:
     def encode(self, texts: list[str], parse_special: bool) -> list[bytes | BadRecord]:
         """Each text's ids as int32 bytes, with no token added, or why it has none."""
         try:
-            return list(map(bytes, self.encode_all(texts, parse_special)))
+            return list(self.encode_all(texts, parse_special).each())
         except Exception:
             # One text must not fail its batch, or the output would depend on where batches are cut.
             return [self._encode_alone(text, parse_special) for text in texts]
 
-    def encode_all(self, texts: list[str], parse_special: bool) -> list[bytes | memoryview]:
-        """The same without a copy of each text's ids. Raises whatever the engine does if any text fails."""
-        encoded = list(self.engine.encode(texts, parse_special))
-        if doubts := self.engine.doubts(texts, parse_special):
-            right = self.reference.encode([texts[place] for place in doubts], parse_special)
-            for place, ids in zip(doubts, right, strict=True):
-                encoded[place] = ids
-        return encoded
+    def encode_all(self, texts: list[str], parse_special: bool, ends: Ends = NO_ENDS) -> FlatIds:
+        """The same in one buffer, each between the `ends`. Raises whatever the engine does if any text fails."""
+        flat = self.engine.encode(texts, parse_special, ends)
+        if not (doubts := self.engine.doubts(texts, parse_special)):
+            return flat
+        right = self.reference.encode([texts[place] for place in doubts], parse_special, ends)
+        corrected = dict(zip(doubts, right.each(), strict=True))
+        return FlatIds.of([corrected.get(place, ids) for place, ids in enumerate(flat.each())])
 
     def _encode_alone(self, text: str, parse_special: bool) -> bytes | BadRecord:
         with suppress(Exception):
-            return bytes(self.encode_all([text], parse_special)[0])
+            return self.encode_all([text], parse_special).ids
         reference = self.reference  # If it cannot be loaded, that is no fault of the record.
         try:
-            return bytes(reference.encode([text], parse_special)[0])
+            return reference.encode([text], parse_special).ids
         except Exception as error:
             return cannot_tokenize(error)
 

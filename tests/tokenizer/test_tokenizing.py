@@ -180,6 +180,19 @@ def test_a_long_s_under_a_regex_that_ignores_case(saved):
     steps = [split, definition["pre_tokenizer"] | {"use_regex": False}]
     folder, text = saved(added_tokens=[], model=model, pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
     assert encoded(folder, ["'ſt", "ſt"], no_eos=True) == reference(text, ["'ſt", "ſt"])
+    assert encoded(folder, ["'ſt", "ſt"], eos="a") == [[*ids, 97] for ids in reference(text, ["'ſt", "ſt"])]
+
+
+@pytest.mark.parametrize("engine", ["auto", "tokenizers"])
+def test_sources_that_share_an_engine_keep_their_own_ends(saved, file, engine):
+    folder, _ = saved({"bos_token": "^", "eos_token": "$"})
+    ends = {"a": {}, "b": {"bos": True, "eos": "!"}, "c": {"no_eos": True}, "d": {"bos": True, "no_eos": True}}
+    sources = [
+        stream.RecipeSource(name, file(b'{"text": "%b"}\n' % name.encode() * 3, f"{name}.jsonl"), **options)
+        for name, options in ends.items()
+    ]
+    run = stream.pack(stream.Recipe(sources), tokenizer=folder, pack_size=99, engine=engine)
+    assert sorted(map(bytes, sequences(run))) == sorted([b"a$", b"^b!", b"c", b"^d"] * 3)
 
 
 def test_tokens_that_only_the_config_declares_are_added(saved):

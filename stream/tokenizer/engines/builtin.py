@@ -4,13 +4,13 @@ import importlib.util
 import mmap
 from bisect import bisect_left
 from functools import cached_property, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 from stream.parsing.token_finder import TokenFinder
 from stream.threads import Job, allowed_cores
 from stream.tokenizer.definition import Definition
 from stream.tokenizer.engines.builtin_tables import added_tables, lead_of, model_tables
-from stream.tokenizer.engines.reference import cut, thread_limit
+from stream.tokenizer.engines.interface import NO_ENDS, Ends, FlatIds, thread_limit
 
 _NATIVE = "stream.tokenizer.engines.native_bpe"
 # Each thread has a cache to fill, and with more than these the other stages are the slower ones.
@@ -62,27 +62,28 @@ class BuiltinEngine:
     def doubts(self, texts: list[str], parse_special: bool) -> list[int]:
         return self._unmatched.holders(texts) if self._unmatched else []
 
-    def encode(self, texts: list[str], parse_special: bool) -> list[memoryview]:
-        ends = list(accumulate(map(len, texts), initial=0))
-        threads = max(1, min(self._threads, ends[-1] // _FEWEST_CHARS_A_THREAD))
-        edges = [*(bisect_left(ends, ends[-1] * share // threads) for share in range(threads)), len(texts)]
-        own, *others = (partial(self._encode, texts[start:stop], parse_special) for start, stop in pairwise(edges))
+    def encode(self, texts: list[str], parse_special: bool, ends: Ends = NO_ENDS) -> FlatIds:
+        chars = list(accumulate(map(len, texts), initial=0))
+        threads = max(1, min(self._threads, chars[-1] // _FEWEST_CHARS_A_THREAD))
+        edges = [*(bisect_left(chars, chars[-1] * share // threads) for share in range(threads)), len(texts)]
+        own, *others = (partial(self._encode, texts[a:b], parse_special, ends) for a, b in pairwise(edges))
         jobs = [Job("encode", work) for work in others]
         try:
             first = own()
         finally:
             for job in jobs:
                 job.join()
-        return first + [ids for job in jobs for ids in job.result()]
+        ids, counts = zip(first, *(job.result() for job in jobs), strict=True)
+        return FlatIds.counted(b"".join(ids), chain.from_iterable(counts))
 
-    def _encode(self, texts: list[str], parse_special: bool) -> list[memoryview]:
+    def _encode(self, texts: list[str], parse_special: bool, ends: Ends) -> tuple[bytes, memoryview]:
         try:
             cache = self._idle_caches.pop()
         except IndexError:
             cache = mmap.mmap(-1, self._native.CACHE_BYTES, mmap.MAP_PRIVATE)
-        ids, counts = self._native.encode(self._tables, cache, tuple(texts), parse_special)
+        ids, counts = self._native.encode(self._tables, cache, tuple(texts), parse_special, *ends)
         self._idle_caches.append(cache)
-        return cut(memoryview(ids), accumulate(memoryview(counts).cast("q"), initial=0))
+        return ids, memoryview(counts).cast("q")
 
     def version(self) -> str:
         """It has no tables of Unicode that could age, so this need never change."""

@@ -10,8 +10,10 @@ from stream.errors import SettingsError
 from stream.threads import Job, allowed_cores, forked_engines
 from stream.tokenizer.definition import Definition
 from stream.tokenizer.engines.builtin import suits_builtin
+from stream.tokenizer.engines.interface import Engine, installed_version
 from stream.tokenizer.engines.probe import probed_builtin, probed_fastokens
-from stream.tokenizer.engines.reference import Engine, IdFacts, TokenizersEngine, installed_version
+from stream.tokenizer.engines.reference import TokenizersEngine
+from stream.tokenizer.engines.verdicts import IdFacts
 
 log = logging.getLogger("stream")
 

@@ -1,10 +1,13 @@
 """The engine of the `fastokens` library."""
 
+import threading
+from array import array
+
 import msgspec
 
 from stream.tokenizer.definition import Definition
+from stream.tokenizer.engines.interface import NO_ENDS, Ends, FlatIds, installed_version
 from stream.tokenizer.engines.long_s import LongS
-from stream.tokenizer.engines.reference import cut, installed_version
 
 
 class FastokensEngine:
@@ -19,6 +22,7 @@ class FastokensEngine:
             raise ValueError("it does not merge the tokens of bytes")
         self._native = fastokens.Tokenizer.from_json_str(definition.with_merges_as_strings().to_json())
         self._long_s = LongS(definition)
+        self._ends, self._lock = NO_ENDS, threading.Lock()
         self._vocab = definition.model["vocab"]
         self._added_ids = {token.content: token.id for token in definition.added_tokens()}
         self._added_names = {token_id: name for name, token_id in self._added_ids.items()}
@@ -34,12 +38,26 @@ class FastokensEngine:
         token_ids.update(self._added_ids)
         return token_ids
 
-    def encode(self, texts: list[str], parse_special: bool) -> list[memoryview]:
-        flat, offsets = self._native.encode_batch_flat(texts, split_special_tokens=not parse_special)
-        return cut(memoryview(flat), memoryview(offsets).cast("Q"))
+    def encode(self, texts: list[str], parse_special: bool, ends: Ends = NO_ENDS) -> FlatIds:
+        with self._lock:
+            if any(ends) and ends != self._ends:
+                self._native.post_processor, self._ends = _post_processor(ends), ends
+            options = {"add_special_tokens": any(ends), "split_special_tokens": not parse_special}
+            ids, bounds = self._native.encode_batch_flat(texts, **options)
+        return FlatIds(ids, memoryview(bounds).cast("q"))
 
     def doubts(self, texts: list[str], parse_special: bool) -> list[int]:
         return self._long_s.places(texts, parse_special)
 
     def version(self) -> str:
         return installed_version("fastokens")
+
+
+def _post_processor(ends: Ends) -> str:
+    """It puts the ends in as the ids are written, which saves cutting and joining them again."""
+    named = {name: array("i", ids).tolist() for name, ids in ends._asdict().items()}
+    tokens = {name: {"id": name, "ids": ids, "tokens": [name] * len(ids)} for name, ids in named.items()}
+    opening, ending = ({"SpecialToken": {"id": name, "type_id": 0}} for name in named)
+    single = [opening, {"Sequence": {"id": "A", "type_id": 0}}, ending]
+    template = {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens}
+    return msgspec.json.encode(template).decode()

@@ -30,7 +30,7 @@ class LongS:
         if self._splitter is None:
             return True
         encoded = self._splitter.encode([text, text.replace(_LONG_S, _PLAIN_LETTER)], parse_special)
-        own, plain = ([token >> 8 for token in array("i", bytes(ids))] for ids in encoded)
+        own, plain = ([token >> 8 for token in array("i", ids)] for ids in encoded.each())
         return own != plain
 
     @cached_property

@@ -300,15 +300,23 @@ static PyObject *make_tables(PyObject *module, PyObject *arguments) {
     return capsule;
 }
 
-/* encode(tables, cache, texts, parse_special) gives all ids as int32, and the number of each text's as int64.
+static void put_ids(Work *work, PyObject *ids) {
+    size_t count = PyBytes_GET_SIZE(ids) / sizeof(int32_t);
+    memcpy(work->out, PyBytes_AS_STRING(ids), count * sizeof(int32_t));
+    work->out += count;
+}
+
+/* encode(tables, cache, texts, parse_special, opening, ending) gives all ids as int32, and each text's count as int64.
    `texts` is a tuple. A cache begins as CACHE_BYTES zeros, and serves one set of tables and one thread at a time. */
 static PyObject *encode(PyObject *module, PyObject *arguments) {
-    PyObject *capsule, *texts, *ids = NULL, *counts = NULL;
+    PyObject *capsule, *texts, *opening, *ending, *ids = NULL, *counts = NULL;
     Py_buffer cache;
     int parse_special;
-    if (!PyArg_ParseTuple(arguments, "Ow*O!p", &capsule, &cache, &PyTuple_Type, &texts, &parse_special)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "Ow*O!pSS", &capsule, &cache, &PyTuple_Type, &texts, &parse_special, &opening, &ending))
+        return NULL;
     Work work = {.tables = PyCapsule_GetPointer(capsule, "tables"), .cache = cache.buf};
     Py_ssize_t count = PyTuple_GET_SIZE(texts), most_ids = CACHED_IDS;
+    most_ids += count * (PyBytes_GET_SIZE(opening) + PyBytes_GET_SIZE(ending)) / sizeof(int32_t);
     struct { const char *start; Py_ssize_t size; } *utf8 = PyMem_Calloc(count + 1, sizeof *utf8);
     if (!utf8) PyErr_NoMemory();
     if (cache.len != CACHE_SLOTS * sizeof(Slot)) PyErr_SetString(PyExc_ValueError, "the cache has the wrong size");
@@ -325,7 +333,9 @@ static PyObject *encode(PyObject *module, PyObject *arguments) {
         Py_BEGIN_ALLOW_THREADS
         for (Py_ssize_t each = 0; each < count; each++) {
             int32_t *first = work.out;
+            put_ids(&work, opening);
             put_text(&work, (Text)utf8[each].start, (Text)utf8[each].start + utf8[each].size, parse_special);
+            put_ids(&work, ending);
             each_count[each] = work.out - first;
         }
         Py_END_ALLOW_THREADS

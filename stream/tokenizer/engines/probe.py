@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from array import array
 from collections.abc import Callable
 from functools import partial
 
@@ -11,11 +12,14 @@ from stream.threads import Job
 from stream.tokenizer.definition import Definition
 from stream.tokenizer.engines.builtin import BuiltinEngine
 from stream.tokenizer.engines.fastokens import FastokensEngine
-from stream.tokenizer.engines.reference import Engine, IdFacts, TokenizersEngine, installed_version
-from stream.tokenizer.engines.verdicts import Verdict, VerdictFile
+from stream.tokenizer.engines.interface import NO_ENDS, Ends, Engine, installed_version
+from stream.tokenizer.engines.reference import TokenizersEngine
+from stream.tokenizer.engines.verdicts import IdFacts, Verdict, VerdictFile
 
 # Raise it when `_verdict` checks more, or when its facts are worked out in another way.
-_REVISION = 1
+_REVISION = 2
+# Whether special tokens are parsed, and the ends.
+_MODES = [(False, NO_ENDS), (True, NO_ENDS), (False, Ends(array("i", [2, 0]).tobytes(), array("i", [1]).tobytes()))]
 _PROBES = [
     "",
     " ",
@@ -83,14 +87,14 @@ def _verdict(definition: Definition, loading: Job[Engine], texts: list[str]) -> 
         # The other engines keep a stored id, where tokenizers numbers added tokens anew.
         if reference.token_id(token.content) != token.id:
             return f"tokenizers gives {token.content!r} another id than the stored one"
-    expected = {parse_special: reference.encode(texts, parse_special) for parse_special in (False, True)}
+    expected = {mode: reference.encode(texts, *mode).each() for mode in _MODES}
     own_tokens = reference.own_tokens()
     del reference  # The other may be slower to load, and have yet to need the most memory.
     facts = IdFacts(*own_tokens, definition.largest_model_id)
     try:
-        for parse_special, right_ids in expected.items():
+        for (parse_special, ends), right_ids in expected.items():
             engine = loading.result()
-            found, doubts = engine.encode(texts, parse_special), engine.doubts(texts, parse_special)
+            found, doubts = engine.encode(texts, parse_special, ends).each(), engine.doubts(texts, parse_special)
             for place, (text, ids, right) in enumerate(zip(texts, found, right_ids, strict=True)):
                 if ids != right and place not in doubts:
                     return f"its ids for {text!r} differ from those of tokenizers"

@@ -1,43 +1,11 @@
-"""What an engine is, and the one that the others are held to. Each library is imported on first use."""
+"""The engine that the others are held to. Its library is imported on first use, and never asked for offsets."""
 
 import os
 from array import array
-from collections.abc import Iterable, Sequence
-from functools import cache
-from itertools import accumulate, pairwise
-from typing import Any, Protocol
+from typing import Any
 
-import msgspec
-
-from stream.model.records import ID_BYTES
 from stream.threads import forked_engines
-
-
-class IdFacts(msgspec.Struct, frozen=True):
-    """The ids that a tokenizer puts before and after any text, and the largest of its model."""
-
-    prefix: list[int]
-    suffix: list[int]
-    largest_model_id: int
-
-
-class Engine(Protocol):
-    name: str
-
-    def encode(self, texts: list[str], parse_special: bool) -> Sequence[bytes | memoryview]:
-        """Each text's ids as int32 bytes, with no token added. They may be views of one buffer."""
-
-    def doubts(self, texts: list[str], parse_special: bool) -> list[int]:
-        """The indices of the texts whose ids `tokenizers` must give instead."""
-
-    def token_id(self, token: str) -> int | None: ...
-
-    def token_name(self, token_id: int) -> str:
-        """Empty if no token has this id."""
-
-    def token_ids(self) -> dict[str, int]: ...
-
-    def version(self) -> str: ...
+from stream.tokenizer.engines.interface import NO_ENDS, Ends, FlatIds, thread_limit
 
 
 class TokenizersEngine:
@@ -72,19 +40,21 @@ class TokenizersEngine:
     def token_ids(self) -> dict[str, int]:
         return dict(self.native.get_vocab())
 
-    def encode(self, texts: list[str], parse_special: bool) -> Sequence[bytes | memoryview]:
+    def encode(self, texts: list[str], parse_special: bool, ends: Ends = NO_ENDS) -> FlatIds:
         """One thread at a time."""
         if not self._compiles:
             self.native.encode_special_tokens = not parse_special
             encodings = self.native.encode_batch_fast(texts, add_special_tokens=False)
-            return [array("i", encoding.ids).tobytes() for encoding in encodings]
+            return FlatIds.of([array("i", encoding.ids).tobytes().join(ends) for encoding in encodings])
         import numpy as np  # Late, so that the import overlaps the loading of the tokenizer.
 
         encodings = self.native.encode_batch(texts, add_special_tokens=False, encode_special_tokens=not parse_special)
         # Narrowed all at once: each NumPy operation gives up the GIL, and then waits for the other stages.
-        wide = b"".join([np.from_dlpack(encoding.ids_dlpack).data for encoding in encodings])
-        flat = np.frombuffer(wide, np.int64).astype(np.int32).view(np.uint8)
-        return cut(flat.data, accumulate(map(len, encodings), initial=0))
+        opening, ending = (array("q", array("i", each)) for each in ends)
+        pieces: list[Any] = [opening, None, ending] * len(encodings)
+        pieces[1::3] = [np.from_dlpack(encoding.ids_dlpack).data for encoding in encodings]
+        ids, extra = np.frombuffer(b"".join(pieces), np.int64).astype(np.int32), len(opening) + len(ending)
+        return FlatIds.counted(ids.tobytes(), [len(encoding) + extra for encoding in encodings])
 
     def doubts(self, texts: list[str], parse_special: bool) -> list[int]:
         return []
@@ -105,23 +75,3 @@ class TokenizersEngine:
 
     def version(self) -> str:
         return self._version
-
-
-def thread_limit() -> int:
-    """The most threads that an engine may use, or 0 if nobody has said."""
-    given = os.environ.get("RAYON_NUM_THREADS", "")
-    return int(given) if given.isdecimal() else 0
-
-
-@cache
-def installed_version(library: str) -> str:
-    import importlib.metadata
-
-    try:
-        return importlib.metadata.version(library)
-    except importlib.metadata.PackageNotFoundError:  # It was built in place, or bundled without its metadata.
-        return str(importlib.import_module(library).__version__)
-
-
-def cut(flat: memoryview, offsets: Iterable[int]) -> list[memoryview]:
-    return [flat[start * ID_BYTES : end * ID_BYTES] for start, end in pairwise(offsets)]

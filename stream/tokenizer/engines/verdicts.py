@@ -9,12 +9,20 @@ from contextlib import ExitStack, contextmanager, suppress
 import msgspec
 
 from stream.storage.paths import cache_folder
-from stream.tokenizer.engines.reference import IdFacts
 
 # A process that holds the lock may have been suspended.
 _MOST_WAIT_SECONDS = 30.0
 _POLL_SECONDS = 0.02
 _SEAL_BYTES = 64
+
+
+class IdFacts(msgspec.Struct, frozen=True):
+    """The ids that a tokenizer puts before and after any text, and the largest of its model."""
+
+    prefix: list[int]
+    suffix: list[int]
+    largest_model_id: int
+
 
 # What tokenizers says of a definition on which an engine passed, or why that failed.
 Verdict = IdFacts | str
