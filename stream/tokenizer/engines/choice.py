@@ -19,6 +19,8 @@ log = logging.getLogger("stream")
 
 # Llama 3 has 280,000. With the 446,000 of gpt-oss, fastokens takes seconds longer to load than tokenizers 1.x.
 _MOST_MERGES = 300_000
+# fastokens beats 1.x only on its own fast path: at most one regex, then bytes.
+_FAST_PATHS = (["ByteLevel"], ["Split", "ByteLevel"])
 
 
 def load_engine(definition: Definition, choice: str) -> tuple[Engine, IdFacts]:
@@ -60,11 +62,11 @@ def return_free_memory() -> None:
 
 
 def spare_a_core(definition: Definition) -> None:
-    """With GPT-2's regex fastokens costs what the other stages do, and gains from leaving them one of two cores.
+    """On its fast path fastokens costs what the other stages do, and gains from leaving them one of two cores.
 
-    The setting holds for the whole process, so it is only for the command.
+    That also saves a cache, which is 70 MB for Qwen3. The setting holds for the whole process, so only the command has it.
     """
-    if allowed_cores() == 2 and definition.pre_tokenizers() == ["ByteLevel"]:
+    if allowed_cores() == 2 and definition.pre_tokenizers() in _FAST_PATHS:
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
 
 
@@ -73,9 +75,7 @@ def _suits_fastokens(definition: Definition) -> bool:
         return False
     if installed_version("tokenizers").startswith("0."):
         return True
-    # fastokens beats 1.x only on its own fast path: at most one regex, then bytes.
-    is_fast = definition.pre_tokenizers() in (["ByteLevel"], ["Split", "ByteLevel"])
-    return is_fast and not definition.has_more_merges_than(_MOST_MERGES)
+    return definition.pre_tokenizers() in _FAST_PATHS and not definition.has_more_merges_than(_MOST_MERGES)
 
 
 # In the order in which they are tried.
