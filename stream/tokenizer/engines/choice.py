@@ -64,7 +64,7 @@ def return_free_memory() -> None:
 def spare_a_core(definition: Definition) -> None:
     """On its fast path fastokens costs what the other stages do, and gains from leaving them one of two cores.
 
-    That also saves a cache, which is 70 MB for Qwen3. The setting holds for the whole process, so only the command has it.
+    That also saves a cache, of 70 MB for Qwen3. The setting holds for the whole process, so only the command has it.
     """
     if allowed_cores() == 2 and definition.pre_tokenizers() in _FAST_PATHS:
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
