@@ -104,19 +104,19 @@ def bins_of(columns: dict[str, Column]) -> Bins | None:
 
 def bin_of(row: dict[str, Any], *, copy: bool = True) -> Bin:
     """A row of either kind as a bin. Raises ValueError, KeyError or TypeError for one that breaks an invariant."""
-    ids = (np.array if copy else np.asarray)(row["input_ids"], np.int32)
+    ids = _ints(row["input_ids"], copy=copy)
     mask = None
     if "seq_start_id" in row:
-        starts = np.array([*row["seq_start_id"], len(ids)], np.int32)
+        starts = _ints([*row["seq_start_id"], len(ids)])
         lengths, shifted = np.diff(starts), np.array(row["loss_mask"], bool)
         _require(len(shifted) == len(ids), "its mask and its tokens differ in length")
     else:
-        lengths = np.array(row["seq_lengths"], np.int32)
+        lengths = _ints(row["seq_lengths"])
     # On a row's few numbers, NumPy's `min` and `sum` take several times as long as these.
     _require(ids.ndim == 1 and len(ids) > 0 and ids.item(ids.argmin()) >= 0, "it is empty or has a negative id")
     listed = lengths.tolist() if lengths.ndim == 1 else []
     _require(sum(listed) == len(ids) and min(listed) > 0, "its sequence lengths do not add up to its tokens")
-    real = np.array(row.get("real_lengths", lengths), np.int32)
+    real = _ints(row.get("real_lengths", lengths))
     if "real_lengths" in row:
         _require(real.shape == lengths.shape and ((real > 0) & (real <= lengths)).all(), "its real lengths are wrong")
     if "seq_start_id" in row:
@@ -125,7 +125,7 @@ def bin_of(row: dict[str, Any], *, copy: bool = True) -> Bin:
         mask[starts[:-1]] = False
         mask[starts[:-1]] = np.add.reduceat(mask, starts[:-1], dtype=np.int32) == real - 1
     elif row.get("labels") is not None:
-        labels = np.array(row["labels"], np.int32)
+        labels = _ints(row["labels"])
         mask = labels != IGNORED_LABEL
         _require(labels.shape == ids.shape and (labels == ids)[mask].all(), "its labels are not its ids or -100")
     _refuse_other_masks(row, mask)
@@ -139,6 +139,17 @@ def bin_of(row: dict[str, Any], *, copy: bool = True) -> Bin:
         is_sound = margins.shape == (len(lengths) / 2,) and np.isfinite(margins).all()
         _require(is_sound and mask is not None, "it has margins, but not a number and labels for each two sequences")
     return Bin(ids, lengths, real, None if mask is None or mask.all() else mask, sources, weights, margins)
+
+
+def _ints(values: Any, *, copy: bool = True) -> Any:
+    """A cast alone would make 1 of 1.5 or of "1", and wrap what is too large."""
+    given = np.asarray(values)
+    if given.dtype == np.int32:
+        return given.copy() if copy else given
+    with np.errstate(invalid="ignore"):
+        ints = given.astype(np.int32) if given.dtype.kind in "iuf" else None
+    _require(ints is not None and (ints == given).all(), "an id or a length is not a whole number of 32 bits")
+    return ints
 
 
 def _refuse_other_masks(row: dict[str, Any], mask: Any) -> None:

@@ -103,3 +103,11 @@ def test_a_manifest_whose_parts_do_not_add_up_is_refused_by_every_reader(change)
         with pytest.raises(stream.DataError, match=r"wrote \d+ bins, but its manifest lists \d+"):
             list(read("out"))
     assert "but its manifest lists" in faults()
+
+
+@pytest.mark.parametrize("wrong", ["1.5", '"1"', "4294967297", "1e30", "null"])
+def test_an_id_that_is_no_whole_number_is_refused_and_not_rounded(wrong, file):
+    row = '{"input_ids": [%s, 2], "seq_lengths": [2]}\n'
+    assert next(iter(stream.BinReader(file((row % "1.0").encode(), "a.jsonl")))).input_ids.tolist() == [1, 2]
+    with pytest.raises(stream.DataError, match=r"row 1: .*not a whole number"):
+        list(stream.BinReader(file((row % wrong).encode(), "a.jsonl")))
