@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from itertools import islice
 from typing import IO, Any
 
 from stream.errors import DataError, io_errors
@@ -112,7 +113,10 @@ class FrameSource:
                 del first
                 if self.batch_bytes < CHUNK_BYTES:  # One block of zstd can be several small batches.
                     plain = cut(plain, self.batch_bytes)
-                yield from self.framer(each.name).all_frames(gathered(plain, self.batch_bytes))
+                stream = self.framer(each.name).all_frames(gathered(plain, self.batch_bytes))
+                # The one record of a small text is whole only at its end. A pause would part it from its neighbours.
+                yield from (frames for frames in islice(stream, 1) if frames.records or not each.inode)
+                yield from stream
 
     def _counted(self, taken: list[bytes], rest: Iterator[bytes]) -> Chunks:
         while (chunk := taken.pop() if taken else next(rest, None)) is not None:

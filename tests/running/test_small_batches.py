@@ -1,6 +1,7 @@
 """Small files and the small batches of many sources travel together, which must change nothing."""
 
 import gzip
+import json
 import random
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from support import files_in, jsonl, texts_of
 import stream
 from stream import Recipe, RecipeSource
 from stream.model.joined import Joined
+from stream.reading.formats.plain_text import raw_of
 from stream.reading.frame_source import FrameSource
 
 SMALL = {"tokenizer": "bytes", "pack_size": 64, "open_bins": 3}
@@ -178,3 +180,16 @@ def test_a_small_file_that_changes_after_it_was_listed(change, monkeypatch):
     else:
         with pytest.raises(stream.DataError, match="it has shrunk from 28 bytes to 14"):
             texts_of("in.jsonl")
+
+
+def test_a_text_becomes_the_json_that_stored_checksums_were_made_of():
+    text = "".join(chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000)
+    stored = json.dumps({"text": text}, ensure_ascii=False, separators=(",", ":")).encode()
+    assert raw_of({"text": text}, 1 << 30, [text], 1) == stored
+
+
+def test_small_text_files_are_joined_too(joins):
+    for number in range(50):
+        Path(f"{number:02}.txt").write_text(f"Text {number}.\n")
+    assert texts_of("*.txt") == [f"Text {number}." for number in range(50)]
+    assert joins

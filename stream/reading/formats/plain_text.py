@@ -5,7 +5,8 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+
+import msgspec
 
 from stream.errors import BadRecord, DataError
 from stream.reading.formats import BlankSpace, ChooseColumns
@@ -19,16 +20,15 @@ _INK = re.compile(r"\S")
 _GAP = re.compile(r"\n\s*\n")
 
 
-def raw_of(record: dict[str, Any], limit: int, lines: Iterable[str], first: int) -> Raw:
+def raw_of(record: dict[str, str], limit: int, lines: Iterable[str], first: int) -> Raw:
     """It was made from the stretches of text in `lines`, which begin with line number `first`.
 
     Bytes that are not UTF-8 stay as they were, for the parser to name if they are in a field that is used.
     """
-    text = _encode(record)
     try:
-        raw = text.encode()
+        raw = msgspec.json.encode(record)
     except UnicodeEncodeError:
-        raw = FlawedRecord(text.encode(errors="surrogateescape"))
+        raw = FlawedRecord(_encode(record).encode(errors="surrogateescape"))
         raw.flaw = _first_flaw("".join(lines), first)
     return raw if len(raw) <= limit else too_large(limit)
 
