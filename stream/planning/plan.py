@@ -84,7 +84,8 @@ def make_plan(
     settings = _as_before(replace(given, template_date=given.template_date or date), earlier)
     pinned, implied = settings.pinned(), earlier.ledger.implied if earlier.ledger else {}
     settings = with_implied(settings, implied.get("", {}))
-    mix = [_pinned(each, settings) for each in recipe.mix] if recipe else []
+    base = settings.pinned()
+    mix = [_pinned(each, settings, base) for each in recipe.mix] if recipe else []
     if saved and (changes := mix_changes(saved, mix)):
         raise ResumeError(f"the recipe changed: {'; '.join(changes)}; go on with the old one, or start anew")
     protected_paths += () if settings.rejects is None else (settings.rejects,)
@@ -135,10 +136,10 @@ def _as_before(settings: Settings, earlier: Earlier) -> Settings:
     return settings
 
 
-def _pinned(source: RecipeSource, settings: Settings) -> dict[str, Any]:
+def _pinned(source: RecipeSource, settings: Settings, base: dict[str, Any]) -> dict[str, Any]:
     """What a resumed run must repeat of a source: the options in which it differs from the run."""
-    base = settings.pinned()
-    own = {name: value for name, value in source.settings(settings).pinned().items() if value != base[name]}
+    pinned = source.settings(settings).pinned() if source.options else base
+    own = {name: value for name, value in pinned.items() if value != base[name]}
     if template := source.options.get("chat_template"):
         with io_errors(template, "read it"):
             own["chat_template"] = hashlib.sha256(Path(template).expanduser().read_bytes()).hexdigest()

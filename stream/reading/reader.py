@@ -16,7 +16,7 @@ from stream.reading.following import Feed
 from stream.reading.frame_source import FrameSource
 from stream.reading.named_files import NamedFiles
 from stream.reading.queues import queue_batches
-from stream.reading.raw_records import Frames, FrameStream
+from stream.reading.raw_records import Frames, FrameStream, Raw
 from stream.reading.schedule import Schedule
 from stream.reading.shards import share_of
 from stream.reading.tracking import Batches, Look, Tracker
@@ -123,15 +123,18 @@ class Reader:
         else:
             tracker = Tracker(index, replace(start, stamp=each.stamp), checksums=self._checksums, sealed=sealed)
             try:
-                for batch in tracker.batches(files.frames(each), self._look):
-                    if batch.file and batch.progress is None:
-                        self.bytes_skipped = self.bytes_read
-                    yield files.placed(batch)
+                with closing(tracker.batches(files.frames(each), self._look)) as batches:
+                    yield from map(files.placed, map(self._metered, batches))
             except ResumeError:
                 if not (sealed and each.is_stream) or tracker.has_caught_up:
                     raise
                 cause = f"the input changed: {start.name} no longer holds the records that were packed"
                 raise ResumeError(f"{cause}; --append adds another stream to a finished folder") from None
+
+    def _metered(self, batch: Batch[Raw]) -> Batch[Raw]:
+        if batch.file and batch.progress is None:  # An earlier run has packed its records.
+            self.bytes_skipped = self.bytes_read
+        return batch
 
     def _append_stream(self, index: int, stream: FrameStream, earlier: list[InputPosition]) -> Batches:
         """A stream that begins as an earlier one did is that one again, and adds nothing."""

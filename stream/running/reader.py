@@ -5,6 +5,7 @@ import math
 from contextlib import closing
 from typing import Any
 
+from stream.model.batches import Batch
 from stream.parsing.prepare import first_opening
 from stream.planning.first_record import frame_source
 from stream.planning.plan import Plan
@@ -44,10 +45,13 @@ class PlanReader:
             if opening is None and settings.share[1] > 1:
                 opening = first_opening(records, settings)
 
+        def told(batch: Batch[Any]) -> Batch[Any]:
+            return self._plan.inheritance.handed_to(batch.changed(**opening._asdict()) if opening else batch)
+
         def batches(own: Batches) -> Batches:
+            """No name holds the last batch, which in a recipe would be one more for each source."""
             with closing(own):
-                for batch in own:
-                    yield self._plan.inheritance.handed_to(batch.changed(**opening._asdict()) if opening else batch)
+                yield from map(told, own)
 
         frames = frame_source(settings, self._loop_token, batch_bytes_for(share))
         if sample := self.samples.get(name := source.source.name):
