@@ -93,6 +93,12 @@ def test_it_is_a_dataset_only_while_all_shards_are_finished(format):
     for name, before in states.items():
         assert json.loads(before)["_fingerprint"] != json.loads(Path("out", name).read_text())["_fingerprint"]
 
+    # Without --shard, the last shard goes on alone.
+    Path("in/e.jsonl").write_bytes(jsonl({"text": f"yet more {number}"} for number in range(20)))
+    before = listed(format)
+    pack(append=True, **options)
+    assert is_whole() and len(listed(format)) > len(before) and not faults_in("out")
+
 
 def test_a_lost_or_changed_description_is_a_fault_that_the_same_command_mends(format):
     pack(format=format)
