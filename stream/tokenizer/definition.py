@@ -114,7 +114,10 @@ class Definition:
     def with_merges_as_strings(self) -> "Definition":
         """The older form, `"a b"` for `["a", "b"]`, where it can say the same. fastokens needs less memory for it."""
         merges = bytes(self.model.get("merges", _NULL))
-        # In that form a space ends the first token, and a line may be taken for the header of a merges.txt.
+        # In that form a space ends the first token, and tokenizers skips what looks like the header of a merges.txt.
+        if merges.startswith(b'["') and b'"#version' in merges:
+            heeded = [each for each in msgspec.json.decode(merges) if not each.startswith("#version")]
+            return Definition(self.parts, self.model | {"merges": msgspec.Raw(msgspec.json.encode(heeded))})
         if not merges.startswith(b'[["') or any(part in merges for part in (b" ", b"\\u0020", b"#version")):
             return self
         # No token holds a space, so those that are put after the commas cannot be mistaken.

@@ -197,6 +197,18 @@ def test_what_is_not_proved_is_left_to_another_engine(sentencepiece, changes, re
     assert found == reference(definition, texts) and engine != "builtin"
 
 
+@pytest.mark.parametrize("engine", ["builtin", "fastokens"])
+@pytest.mark.parametrize("stored_as", [list, " ".join])
+def test_a_merge_that_looks_like_a_header_counts_only_as_a_pair(sentencepiece, engine, stored_as):
+    word = "#versions"
+    merges = [(word[:cut], word[cut]) for cut in range(1, len(word))]
+    folder, definition = sentencepiece(merges, chars="▁" + word)
+    stored = json.loads(definition)
+    stored["model"]["merges"] = list(map(stored_as, merges))
+    (folder / "tokenizer.json").write_text(definition := json.dumps(stored))
+    assert packed(folder, [word], engine=engine) == (reference(definition, [word]), engine)
+
+
 def test_a_byte_needs_no_token_only_if_it_is_a_known_character(sentencepiece):
     def without(name):
         return lambda vocab: {("gone" if each == name else each): id for each, id in vocab.items()}
