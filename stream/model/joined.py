@@ -43,7 +43,8 @@ class Joined(Batch[Any]):
     def is_whole_files(self) -> bool:
         """Each part is the end of its input, and none has anything to tell but that."""
         return not self.rejects and all(
-            part.progress and part.progress.after.done and not (part.rejects or part.notes) for part in self.parts
+            part.progress and part.progress.after.done and not (part.rejects or part.notes or part.held_out)
+            for part in self.parts
         )
 
     def holding(self, records: Any, **changes: Any) -> Batch[Any]:

@@ -79,7 +79,7 @@ class PackRun:
     def stats(self) -> Stats:
         """The counts so far. Until the run ends they are a little ahead of the bins handed out."""
         if self._producer.state is not None:
-            return self._producer.state.stats
+            return self._producer.state.counts()
         return self._producer.saved.ledger.stats if self._producer.saved else Stats()
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ those fields back. A snapshot is all of them, between two batches.
 import copy
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -184,8 +185,14 @@ class State:
         return self._packer.gathered(sources=self._wants_sources)
 
     def close(self) -> None:
+        with self._lock, closing(self._rejects):
+            self._catch_up()
+
+    def counts(self) -> Stats:
+        """The `stats`, which for a mix of many sources may otherwise be behind its bins."""
         with self._lock:
-            self._rejects.close()
+            self._catch_up()
+            return self.stats
 
     def snapshot(self) -> tuple[RunState, list[int]]:
         """All that has been read and not yet delivered, and the indices of its inputs. Later batches leave it alone."""

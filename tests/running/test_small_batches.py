@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,30 @@ def test_many_sources_resume_from_a_stop_within_their_batches(take, monkeypatch)
             FolderRun(recipe, "out", lambda stats, bins=bins: stats.bins > bins, **options).result()
     assert stream.pack_to_folder_sync(recipe, "out", **options) == unbroken
     assert files_in("out", "part-*") == files_in("whole", "part-*")
+
+
+def test_the_counts_of_many_sources_are_never_behind_their_bins():
+    for number in range(20):
+        Path(f"{number}.jsonl").write_bytes(jsonl([{"text": "hello there"}] * 4000))
+    mix = [RecipeSource(str(number), f"{number}.jsonl", weight=1 + number / 7, epochs=50) for number in range(20)]
+    tokens = 0
+    with stream.pack(Recipe(mix), take="start", **SMALL | {"pack_size": 4096}) as run:
+        for packed in islice(run, 600):
+            tokens, stats = tokens + len(packed.input_ids), run.stats
+            assert stats.tokens_in >= tokens
+    assert stats.tokens_in >= stats.tokens_out >= tokens
+
+
+def test_a_packed_split_stays_held_out_when_a_stage_makes_texts_of_it(joins):
+    async def as_texts(batches):
+        async for batch in batches:
+            yield batch.map(lambda tokens: bytes(tokens.ids[::4]).decode(errors="ignore"))
+
+    records = [{"text": f"text {number}"} for number in range(300)]
+    first = stream.pack_to_folder_sync(records, "first", validation=0.2, part_bins=2, **SMALL)
+    again = stream.pack_to_folder_sync("first", "again", after={"parse": as_texts}, **SMALL)
+    assert joins
+    assert again.records_held_out == first.records_held_out > 0
 
 
 def test_a_later_file_of_one_of_many_sources_is_checked_before_it_is_packed():
