@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from stream.errors import DataError, ResumeError, SettingsError, io_errors
+from stream.model.stats import Stats
+from stream.packing.accounting import fault_of_job
 from stream.settings import PathLike
 from stream.storage.paths import PRIVATE_FOLDER
 from stream.storage.store import Store, open_store
@@ -50,7 +52,11 @@ class Folder:
             if differences := reference.differences(manifest):
                 problems.append(f"{who} does not match shard {first.shard}/{first.shards}: {differences}")
         if first.shards > 1:
-            problems += _unequal_readings([each for each in manifests.values() if each.settings["shard"]])
+            problems += _unequal_readings([each for each in manifests.values() if each.is_shard])
+        if first.shards > 1 and not (problems or reference.implied):  # What an earlier release finished must open.
+            total = Stats.total([each.stats for each in manifests.values()], None)
+            fault = fault_of_job(total, [each["name"] for each in reference.mix], reference.settings["validation"], {})
+            problems += [str(fault)] if fault else []
         return cls(location, store, list(manifests.values()), problems)
 
     def require_finished(self) -> None:

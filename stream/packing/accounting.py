@@ -12,15 +12,21 @@ from stream.model.stats import SourceStats, Stats, added
 from stream.settings import Settings
 
 _NO_CHANCE = 1e-6
+# By the name of a recipe's source, or None.
+FirstRejects = dict[str | None, Reject]
 
 
 class Account:
-    """Keeps `stats` up to date. They are its whole state. `names` are those of a recipe's sources."""
+    """Keeps `stats` up to date. They are its whole state. `names` are those of a recipe's sources.
 
-    def __init__(self, settings: Settings, stats: Stats, names: list[str]) -> None:
+    A shard that `has_driver` leaves it to that to judge the counts, since its own may be odd by chance.
+    """
+
+    def __init__(self, settings: Settings, stats: Stats, names: list[str], *, has_driver: bool = False) -> None:
         self._settings = settings
         self._names = names
-        self._first_rejects: dict[str | None, Reject] = {}
+        self._has_driver = has_driver
+        self.first_rejects: FirstRejects = {}
         self.stats = stats
 
     def state(self) -> dict[str, Stats]:
@@ -53,7 +59,7 @@ class Account:
             stats.template_date = self._settings.date.isoformat()
         _count_records(stats, batch, tokens, rejects)
         if rejects:
-            self._first_rejects.setdefault(name, rejects[0])
+            self.first_rejects.setdefault(name, rejects[0])
         if self._settings.by_file and name is None and batch.file:
             name = batch.file
         if name is not None:
@@ -82,18 +88,38 @@ class Account:
         """Of the whole run, or of one source that has ended."""
         name = None if source is None else self._names[source]
         stats = self.stats if name is None else self.stats.by_source[name]
-        # A shard's few records may all be dropped with good reason, but not all for the lack of a field.
+        # A shard's few records may all be dropped with good reason, but hardly all for the lack of a field.
         is_wrong = self._settings.share[1] == 1 or stats.records_dropped.keys() == {"missing-field"}
-        if (stats.records_read or name) and not stats.records_packed and is_wrong:
-            error = nothing_packed(stats, self._first_rejects.get(name))
-            raise error if name is None else DataError(str(error), lead=f"source {name!r}: ")
+        if is_wrong and not self._has_driver and (fault := _none_packed(self.stats, name, self.first_rejects)):
+            raise fault
 
     def require_some_trained(self) -> None:
-        """That all records fall on the validation side is no chance, unless they are very few."""
-        packed, share = self.stats.records_packed, self._settings.validation
-        if share and self.stats.records_held_out == packed and share**packed < _NO_CHANCE:
-            cause = f"all {packed:,} records were held out, since they share the prompt or field that decides"
-            raise DataError(f"{cause}; start anew with --validation-by record, or with a field that tells them apart")
+        if not self._has_driver and (fault := _none_trained(self.stats, self._settings.validation)):
+            raise fault
+
+
+def fault_of_job(total: Stats, names: list[str], validation: float | None, first: FirstRejects) -> DataError | None:
+    """What one stream would have failed for, in the counts of all its shards."""
+    ended = [name for name in names if name in total.by_source]
+    ended = [name for name in ended if total.by_source[name].epochs_ended or not total.ended_by]
+    faults = [*(_none_packed(total, name, first) for name in (*ended, None)), _none_trained(total, validation)]
+    return next(filter(None, faults), None)
+
+
+def _none_packed(total: Stats, name: str | None, first: FirstRejects) -> DataError | None:
+    stats = total if name is None else total.by_source[name]
+    if stats.records_packed or not (stats.records_read or name):
+        return None
+    error = nothing_packed(stats, first.get(name))
+    return error if name is None else DataError(str(error), lead=f"source {name!r}: ")
+
+
+def _none_trained(stats: Stats, share: float | None) -> DataError | None:
+    """That all records fall on the validation side is no chance, unless they are very few."""
+    if not (share and stats.records_held_out == stats.records_packed and share**stats.records_packed < _NO_CHANCE):
+        return None
+    cause = f"all {stats.records_packed:,} records were held out, since they share the prompt or field that decides"
+    return DataError(f"{cause}; start anew with --validation-by record, or with a field that tells them apart")
 
 
 def _count_records(stats: Stats | SourceStats, batch: Batch[Sequence], tokens: int, rejects: list[Reject]) -> None:

@@ -127,7 +127,7 @@ class Budget:
         source = f"source {self._shares[0].name!r}" if len(self._shares) == 1 and self._shares[0].name else "the input"
         cause = f"{source} is {_short(supply, self.tokens)} of --max-tokens{self._place}"
         advice = "to pack all that there is, pass --allow-short"
-        advice += "; other shards may have more, so one stream with --shard 0/1 may reach it" * bool(self._place)
+        advice += "; other shards may have more, so a new folder with --shard 0/1 may reach it" * bool(self._place)
         return DataError(f"{cause}: it has {_amount(supply)}; {advice}")
 
     def _waste(self, used_up: int | None = None) -> DataError | None:

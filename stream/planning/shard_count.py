@@ -10,7 +10,7 @@ from typing import Any
 
 from stream.formats import FORMATS
 from stream.planning.source import Earlier, list_source, share_of_source
-from stream.recipes import RecipeSource, sources_of
+from stream.recipes import Recipe, RecipeSource, sources_of
 from stream.settings import Settings
 from stream.storage.inputs import Input
 from stream.storage.listing import patterns_of
@@ -23,6 +23,7 @@ _LEAST_MEGABYTES = 256
 _MOST_SHARDS = 1024
 # Each shard meets the weights from its own share of a source, so that must be large enough to be an even one.
 _WEIGHTED_SHARE_MEGABYTES = 4
+_UNCUT_SHARES = 1.49
 # A shard reads the whole of a file that is cut. Reading is about a twelfth of the work, so a little more costs little.
 _MOST_READING = 2.5
 
@@ -59,6 +60,8 @@ def shard_count(source: Any, settings: Settings, listings: Listings) -> int:
     if work < _LEAST_MEGABYTES * _MEGABYTE:
         return 1
     limits = [stored[each.name] / _MEGABYTE / _WEIGHTED_SHARE_MEGABYTES for each in sources if each.weight]
+    if not (isinstance(source, Recipe) or settings.max_tokens):  # A file that is cut could not be repaired.
+        limits.append(_UNCUT_SHARES * _bytes(inputs) / max(each.size or 0 for each in inputs))
     count = 1 << int(math.log2(max(min(math.sqrt(work / _MEGABYTE), len(inputs), _MOST_SHARDS, *limits), 1)))
     while count > 1 and _read_by_first(count, sources, settings, listings) > _MOST_READING * _bytes(inputs) / count:
         count //= 2

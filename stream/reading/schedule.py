@@ -143,7 +143,9 @@ def _require_same_size(was: InputPosition, each: Input, repaired: str | None) ->
     # that has been through the file before.
     is_resampled = was.sample is not None and (was.sample[0] > 0 or was.done)
     if each.size != was.size and (each.label != repaired or was.stride > 1 or is_resampled):
-        raise ResumeError(f"the input changed: {each.label} had {was.size} bytes, and now has {each.size}")
+        advice = "; shards or a sample share its records, so restore it and pass --on-error skip, or start anew"
+        change = f"{each.label} had {was.size} bytes, and now has {each.size}"
+        raise ResumeError(f"the input changed: {change}{advice * (each.label == repaired)}")
 
 
 def _refuse_new(new: list[Input], can_append: bool) -> None:

@@ -87,7 +87,6 @@ def _serve(module: str, descriptor: str, parent: str, has_flags: str) -> None:
     for number in _RUNS_SIGNALS:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _RUNS_SIGNALS)
-    os.dup2(2, 1)  # The run's stdout may be its bins.
     # Neither a program that it starts nor a fork of it may hide its death.
     os.set_inheritable(int(descriptor), False)
     connection = Connection(int(descriptor))

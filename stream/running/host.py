@@ -45,6 +45,8 @@ class Host:
     tokenizer: "Job[Tokenizer | None] | None" = None
     # The run has the process to itself.
     owns_process: bool = False
+    # The run is one of several shards, whose driver sees the counts of all.
+    has_driver: bool = False
     # The cores that are this shard's own, where the host has shared them out.
     cores: int | None = None
     # The date for chat templates where nothing else gives one, so that shards begun around midnight agree.

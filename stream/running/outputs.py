@@ -15,6 +15,7 @@ import anyio.from_thread
 from stream.errors import SettingsError
 from stream.formats import layout_for
 from stream.model.stats import Stats
+from stream.packing.accounting import FirstRejects
 from stream.planning.plan import make_plan, refuse_without_folder
 from stream.planning.shard_count import Listings
 from stream.planning.source import Earlier
@@ -63,6 +64,7 @@ class Ended(NamedTuple):
     stats: Stats
     before: Stats | None = None
     is_idle: bool = False
+    first_rejects: FirstRejects = {}  # noqa: RUF012
 
 
 def run_shard(
@@ -105,11 +107,11 @@ def run_shard(
     before = with_preceding(saved.stats) if saved and saved.complete else None
     if before and plan.schedule.is_finished:  # The run read only the inputs that might have changed.
         return Ended(before, before, is_idle=True)
-    return Ended(with_preceding(state.stats), before)
+    return Ended(with_preceding(state.stats), before, first_rejects=state.first_rejects)
 
 
 def log_outcome(location: str, settings: Settings, ended: Ended) -> None:
-    stats, before, is_idle = ended
+    stats, before, is_idle, _ = ended
     if is_idle:
         log.info("%s is already finished%s", location, ", and no input is new" * settings.append)
     elif before and (settings.append or settings.follow):

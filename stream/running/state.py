@@ -68,7 +68,9 @@ class State:
         is_mixed = not is_finished and (plan.recipe or run.reader.samples or settings.max_tokens or settings.validation)
         shares = self._shares() if is_mixed else []
         self._mixer = Mixer(settings, self.stats, shares, run.reader.demand.used) if shares else None
-        self._account = Account(settings, self.stats, [share.name for share in shares if share.name])
+        names = [share.name for share in shares if share.name]
+        self._account = Account(settings, self.stats, names, has_driver=run.host.has_driver)
+        self.first_rejects = self._account.first_rejects
         self._rejects = RejectsFile(settings.rejects, buffers.rejects_bytes if buffers else 0)
         self._positions = Positions(plan.schedule.starts)
         layout = saved.layout if saved else layout_for(settings)

@@ -15,6 +15,8 @@ from stream.storage.paths import STDIN
 
 log = logging.getLogger("stream")
 
+# How the warnings end that rest on having seen all records.
+ABOUT_ALL_RECORDS = _NOT_MET, _NO_FIELD = "on these records", "no record has that field"
 _TEXTS = {"text", "completion", "chat"}
 # What a run must meet, in the words of `Batch.met`, for an option to act.
 _NEEDS = {
@@ -101,7 +103,7 @@ class _UnusedOptions:
         self._warn()
         for path in self._settings.keep or () if self._met else ():
             if f"kept {path}" not in self._met:
-                log.warning("%s", self._place + worded(f"--keep {path!r} has no effect: no record has that field"))
+                log.warning("%s", self._place + worded(f"--keep {path!r} has no effect: {_NO_FIELD}"))
 
     def _warn(self) -> None:
         if not self._has_warned:
@@ -130,4 +132,4 @@ class _UnusedOptions:
         if settings.loss_weights or "loss_weights" in (settings.ignore_fields or ()):  # Any record may have a weight.
             del all_needs["ignore_fields"]
         for name, needs in all_needs.items():
-            yield name, self._met and needs and not needs & self._met and "on these records"
+            yield name, self._met and needs and not needs & self._met and _NOT_MET

@@ -82,6 +82,11 @@ class Manifest(Ledger, kw_only=True):
     rejects_bytes: int | None = None
 
     @property
+    def is_shard(self) -> bool:
+        """False for one stream, and for the last shard once appends have gone on from it as one."""
+        return bool(self.settings["shard"])
+
+    @property
     def is_false_start(self) -> bool:
         """The run ended before it had anything to show, so another may start afresh, with any settings."""
         has_failed = self.failed_in is not None or not self.stats.records_packed
@@ -100,8 +105,8 @@ class Manifest(Ledger, kw_only=True):
             with_remedies(one.settings, two.settings, self.offered + other.offered) | implied_among(one, two.settings)
             for one, two in ((self, other), (other, self))
         )
-        # The last shard may have gone on alone as one stream, with appends of its own.
-        have_parted = bool(self.settings["shard"]) != bool(other.settings["shard"])
+        # The stream that goes on from the last shard has appends of its own, which may change its settings.
+        have_parted = self.is_shard != bool(other.settings["shard"])
         changes = [] if have_parted else settings_changes(ours | own, theirs)
         changes += filter(None, [tokenizer_change(self.tokenizer, other.tokenizer, engine=False)])
         both = [msgspec.structs.replace(each, offered=self.offered + other.offered) for each in (self, other)]

@@ -98,7 +98,7 @@ def claim_folder(
     with ExitStack() as stack:
         with io_errors(location, "write to it"):
             store = open_store(location, stopping)
-            _refuse_foreign(store, location, names, settings, reports)
+            refuse_foreign(store, location, names, settings, reports)
             _refuse_more_parts(store, location, settings)
             scratch = stack.enter_context(store.claim(names.private))
             committer = Committer(store, location, names)
@@ -113,7 +113,7 @@ def claim_folder(
             last = committer.last.manifest if committer.last else None
             wanted = 1 if last is None else names.shards * bool(last.appends or settings.append)
             siblings = list(islice((each for each in others if not each.is_false_start), wanted))
-        if settings.shard and any(not each.settings["shard"] for each in siblings):
+        if settings.shard and not all(each.is_shard for each in siblings):
             raise ResumeError(f"{location}: this folder has been appended to as one stream, so leave out --shard")
         if last is not None and last.complete and settings.follow and not settings.append:
             raise ResumeError(f"{location}: this folder is finished, so --follow adds to it only with --append")
@@ -124,7 +124,7 @@ def claim_folder(
 
 def _as_one_stream(preceding: Sequence[Manifest], last: Manifest) -> Manifest:
     """The last shard as if it had packed the inputs of all. Only a run that adds something stores it so."""
-    if not last.settings["shard"]:
+    if not last.is_shard:
         return last
     shards = [*preceding, last]
     inputs = {(was.append, was.name): was for each in shards for was in each.inputs}
@@ -175,7 +175,7 @@ def _refuse_more_parts(store: Store, location: str, settings: Settings) -> None:
         raise SettingsError(f"NeMo reads one file for each split, and {cause} makes several; {choices}")
 
 
-def _refuse_foreign(store: Store, location: str, names: Names, settings: Settings, reports: list[str]) -> None:
+def refuse_foreign(store: Store, location: str, names: Names, settings: Settings, reports: list[str]) -> None:
     """Refuse a folder that holds anything but other shards of the same count, unless it is already this run's."""
     own = {Path(path).name for path in reports if os.path.realpath(Path(path).parent) == os.path.realpath(location)}
     saved = FORMATS[settings.format or "jsonl"].saved_as

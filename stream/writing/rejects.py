@@ -63,8 +63,11 @@ class RejectsFile:
 
 
 def piece_of(path: PathLike, names: Names) -> str:
-    """All shards write to a pipe or a terminal itself."""
-    return names.tag.join(os.path.splitext(path)) if is_regular_or_new(path) else os.fspath(path)
+    """All shards write to a pipe or a terminal itself. The pieces of a descriptor lie beside its file."""
+    if not is_regular_or_new(path):
+        return os.fspath(path)
+    is_descriptor = os.fspath(path).startswith(("/dev/", "/proc/")) and os.path.islink(path)
+    return names.tag.join(os.path.splitext(os.path.realpath(path) if is_descriptor else path))
 
 
 def join_pieces(path: PathLike, shards: int, *, keeps_earlier: bool) -> None:

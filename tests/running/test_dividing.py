@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 from contextlib import contextmanager, suppress
@@ -227,6 +228,65 @@ def test_a_job_that_packed_nothing_can_begin_again_in_any_way(everything, option
     assert sorted(os.listdir()) == ["bad.jsonl", "in", "out"]
 
 
+def test_a_job_that_failed_before_its_first_part_or_dropped_everything_starts_afresh(everything):
+    spoil("in/4.jsonl", 1)
+    with pytest.raises(stream.DataError, match="line 1"):
+        pack("early", part_bins=1000)
+    stopped(1, "early", exclude="4.jsonl", part_bins=1000)
+    Path("in/4.jsonl").unlink()
+    with pytest.raises(stream.DataError, match=r"read 460 records and packed none .* the first, at in/"):
+        pack("dropped", pack_size=4, overlong="drop")
+    assert "packed none" in faults_in("dropped")[0]
+    with pytest.raises(stream.DataError, match="packed none"):
+        pack("one", pack_size=4, overlong="drop", shard=(0, 1))
+    for folder in ("dropped", "one"):
+        pack(folder)
+        assert (shards_in(folder), held_by(folder)) == (4, everything[:460])
+
+
+def test_a_source_that_packs_nothing_fails_the_job_and_its_folder():
+    for file in range(4):
+        write(f"nulls/{file}.jsonl", [5] * 50)
+    recipe = Recipe([RecipeSource("a", "in"), RecipeSource("b", "nulls", shape="text")])
+    for _ in range(2):
+        with pytest.raises(stream.DataError, match="source 'b': read 200 records and packed none"):
+            pack(source=recipe, on_error="skip")
+    assert shards_in() > 1
+    with pytest.raises(stream.DataError, match="source 'b'"):
+        stream.BinDataset("out")
+
+
+def test_what_is_odd_in_one_shard_alone_is_no_fault_and_no_warning(caplog):
+    for file in range(4):
+        Path(f"in/{file}.jsonl").write_bytes(jsonl({"text": text, "site": file} for text in texts(f"f{file}", 100)))
+    Path("in/4.jsonl").write_bytes(jsonl({"body": text} for text in texts("f4", 140)))
+    stats = pack(on_error="skip", keep="site", validation=0.5, validation_by="site")
+    assert shards_in() == 4 and stats.records_dropped == {"missing-field": 140}
+    assert stats.records_held_out in (100, 200, 300) and not caplog.text
+    pack("unkept", exclude="4.jsonl", keep="url")
+    assert shards_in("unkept") > 1 and caplog.text.count("no record has that field") == 1
+
+
+def test_no_file_is_cut_so_that_each_can_be_repaired(everything):
+    large = write("in/large.jsonl", texts("large", 500))
+    spoil("in/large.jsonl", 480)
+    with pytest.raises(stream.DataError, match="line 480"):
+        pack()
+    write("in/large.jsonl", large)
+    pack()
+    assert (shards_in(), held_by()) == (2, sorted(everything + large))
+
+
+@pytest.mark.parametrize("is_pipe", [True, False])
+def test_the_list_of_rejects_may_be_stdout(is_pipe):
+    spoil("in/1.jsonl", 7), spoil("in/2.jsonl", 7)
+    with open("bad.jsonl", "wb") as file:
+        flags = arguments("--on-error=skip", "--rejects=/dev/stdout", "--workers=2", "-q")
+        done = subprocess.run(flags, stdout=subprocess.PIPE if is_pipe else file, timeout=120, check=True)
+        file.write(done.stdout or b"")
+    assert rejected() == [("in/1.jsonl", 7), ("in/2.jsonl", 7)]
+
+
 def test_a_warning_comes_once():
     done = command("-q", "--workers=2", "--pad-id=5", "--validation=0.000001")
     assert done.returncode == 0 and len(lines := done.stderr.splitlines()) == 2, done.stderr
@@ -289,6 +349,25 @@ def test_an_append_that_is_stopped_goes_on_and_a_damaged_part_of_any_shard_is_no
     for append in (False, True):
         with pytest.raises(stream.ResumeError, match=r"00000-of-00004-00000.jsonl.zst: this part is missing"):
             pack(append=append)
+
+
+@pytest.mark.parametrize("follow", [False, True])
+def test_a_job_that_was_cut_short_is_finished_before_new_files_are_added(everything, follow):
+    stopped(200)
+    new = write("in/00.jsonl", texts("new", 200))
+    if follow:
+        stopped(800, follow=True)
+    pack(append=not follow)
+    assert held_by() == sorted(everything + new) and faults_in("out") == []
+
+
+def test_an_append_does_not_bury_that_shards_had_different_inputs():
+    pack(shard=(0, 2))
+    write("in/big.jsonl", texts("big", 2000))
+    pack("other", shard=(1, 2))
+    shutil.copytree("other", "out", dirs_exist_ok=True)
+    with pytest.raises(stream.DataError, match="nothing can be added, since shard 1/2 does not match"):
+        pack(append=True)
 
 
 def test_a_finished_folder_can_be_followed(everything):

@@ -1,6 +1,7 @@
 """The news of all shards, as that of one run."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -10,6 +11,7 @@ from stream.running.host import Host
 from stream.running.outputs import Ended
 from stream.running.progress import Progress
 from stream.running.shards.task import REPORT_SECONDS, News, ShardedJob
+from stream.running.warnings import ABOUT_ALL_RECORDS
 from stream.stored.manifest import Manifest
 from stream.threads import Pacer
 
@@ -33,8 +35,9 @@ class Board:
         self._failure: BaseException | None = None
 
     def _as_begun(self, manifest: Manifest) -> Progress:
-        done = int(manifest.complete and not self._job.settings.append)
-        return Progress(manifest.stats, done, done, 1)
+        sizes = [(each.size or 0, each.done and not self._job.settings.append) for each in manifest.inputs]
+        done = sum(size for size, is_done in sizes if is_done)
+        return Progress(manifest.stats, done, done, sum(size for size, _ in sizes))
 
     @property
     def is_stopping(self) -> bool:
@@ -65,6 +68,7 @@ class Board:
             Stats.total([each.stats for each in results], pack_size),
             Stats.total(before, pack_size) if len(before) == self._job.count else None,
             all(each.is_idle for each in results),
+            {name: reject for each in reversed(results) for name, reject in each.first_rejects.items()},
         )
 
     def _show(self) -> None:
@@ -83,19 +87,18 @@ def combined(readings: list[Progress], shards: int, size: int | None, pack_size:
 
 
 @contextmanager
-def each_warning_once() -> Iterator[None]:
-    """Shards have the same options, and the same to say of them."""
-    seen: set[str] = set()
+def as_one_run(shards: int) -> Iterator[None]:
+    """Shards have the same to say of their options, but only all of them together have seen the records."""
+    counts = Counter[str]()
 
-    def is_new(record: logging.LogRecord) -> bool:
+    def is_due(record: logging.LogRecord) -> bool:
         if record.levelno < logging.WARNING:
             return True
-        new = record.getMessage() not in seen
-        seen.add(record.getMessage())
-        return new
+        counts[message := record.getMessage()] += 1
+        return counts[message] == (shards if message.endswith(ABOUT_ALL_RECORDS) else 1)
 
-    log.addFilter(is_new)
+    log.addFilter(is_due)
     try:
         yield
     finally:
-        log.removeFilter(is_new)
+        log.removeFilter(is_due)

@@ -1,5 +1,6 @@
 """What runs in a process that packs shards for a driver on the same machine."""
 
+import sys
 from multiprocessing.connection import Connection
 
 from stream.running.children import dumps, note_traceback
@@ -13,6 +14,7 @@ def main(driver: Connection) -> None:
         driver.send_bytes(dumps(news))
         return driver.poll()
 
+    sys.stdout = sys.stderr  # As in the command, whose descriptor 1 may be the list of rejects.
     packer = ShardPacker(*driver.recv())
     while (shard := driver.recv()) is not None:
         try:

@@ -68,7 +68,7 @@ class ShardPacker:
     def pack(self, shard: int, host: Host) -> Outcome:
         """An error that a user can cause is returned, so that Ray neither retries it nor wraps it in a traceback."""
         job = self._job
-        own = replace(host, tokenizer=self._loading, cores=self._cores, jobs=[], loaded=[])
+        own = replace(host, tokenizer=self._loading, has_driver=job.count > 1, cores=self._cores, jobs=[], loaded=[])
         own.protected_paths, own.date, own.lent_threads = job.protected_paths, job.date, {"tokenize": self._tokenizing}
         try:
             with stopped_by(lambda: host.stop.is_set):

@@ -79,6 +79,7 @@ class _Worker:
 
 def main(run: Connection) -> None:
     """All workers take the numbers of slots from one pipe. Each replaces a slot's batches by their Report."""
+    os.dup2(2, 1)  # The run's stdout may be its bins.
     tasks, assignment, slots = run.recv()
     worker = _Worker(assignment, slots)
     while number := os.read(tasks, NUMBER_BYTES):
