@@ -398,6 +398,16 @@ def test_auto_is_none_in_a_daemon_process(caplog, monkeypatch):
     assert "workers" not in caplog.text
 
 
+@pytest.mark.usefixtures("big_machine")
+def test_auto_starts_none_for_many_small_texts(caplog):
+    Path("in").mkdir()
+    for number in range(2000):
+        Path(f"in/{number}.jsonl").write_bytes(jsonl(each | {"unused": "x" * 4000} for each in texts(1, number)))
+    with caplog.at_level(logging.INFO, "stream"):
+        assert sequences(stream.pack("in", workers="auto", **BYTES))
+    assert "workers" not in caplog.text
+
+
 def test_auto_starts_none_for_a_small_input():
     write_files()
     assert b"workers" not in run("pack", "in", *FLAGS, "--on-error=skip").stderr

@@ -27,6 +27,7 @@ Batches = Stream[Batch[Any]]
 
 # One task for a worker to work on, and one for it to go on with.
 _TASKS_EACH = 2
+_SMALL_BYTES, _MANY_INPUTS = 64 << 10, 100
 
 
 class Workers:
@@ -151,10 +152,17 @@ class _Switch:
         run = self._run
         if self._is_decided or not (self.has_results and any(run.shapes.known) and batch.records):
             return None
+        # This process joins the small batches of many texts, which costs it less than sending each would.
+        if _is_text(run) and batch.weight < _SMALL_BYTES and len(run.plan.schedule.listed) > _MANY_INPUTS:
+            return None
         self._pace = self._pace or Pace(time.monotonic() - self._began)
         self._is_decided = self._pace.has_long_to_go(run.reader.meter.bytes_read, run.reader.meter.bytes_total)
         count = _count(run, batch, self._pace.cores_used) if self._is_decided else 0
         return self._start(count) if count else None
+
+
+def _is_text(run: Run) -> bool:
+    return all(shape in ("text", None) for shape in run.shapes.known)
 
 
 def _count(run: Run, batch: Batch[Any], cores_used: float) -> int:
@@ -166,8 +174,7 @@ def _count(run: Run, batch: Batch[Any], cores_used: float) -> int:
     # Packed rows are taken apart as they are read, which leaves little to do.
     if cores_used > 0.9 * cores or isinstance(batch.records[0], PackedSequence):
         return 0
-    is_text = all(shape in ("text", None) for shape in run.shapes.known)
     size = len(tokenizer.files.definition) if tokenizer else 0
-    if count := affordable(cores, free_memory(), size, is_text=is_text):
+    if count := affordable(cores, free_memory(), size, is_text=_is_text(run)):
         log.info("starting %d workers", count)
     return count
