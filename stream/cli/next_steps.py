@@ -23,6 +23,7 @@ from stream.writing.file import with_format
 _NEMO_PART = "part-00000.npy"
 # For the trainers that run no code of ours, so that nothing tries the model.
 _ATTENTION_ONLY = "# In a hybrid model, such as Qwen3.5 or LFM2, a layer without attention may still join sequences."
+_KEEP_TEMPLATE = "# The rows are already rendered. Setting `{}` can save the model with another chat template."
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,9 @@ def _file(path: str | None, settings: Settings) -> _Output | None:
 
 
 def _quoted(path: str) -> str:
-    """As a string of both Python and YAML."""
-    return json.dumps(path, ensure_ascii=False) if path.isprintable() else ascii(path)
+    """As a string of both Python and YAML, which has escapes only between double quotes."""
+    quoted = json.dumps(path, ensure_ascii=False)
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in quoted)
 
 
 def _datasets(output: _Output, view: str = "{}") -> str:
@@ -193,6 +195,7 @@ def _axolotl(output: _Output) -> list[str]:
         "sample_packing: false",
         "batch_flattening: false  # It would let the sequences of a row attend to one another.",
         "micro_batch_size: 1  # For a larger step, raise gradient_accumulation_steps.",
+        _KEEP_TEMPLATE.format("chat_template"),
         _ATTENTION_ONLY,
     ]
 
@@ -204,9 +207,11 @@ def _llama_factory(output: _Output) -> list[str]:
         "dataset: unused  # It asks for a name, and then reads tokenized_path.",
         "eval_dataset: unused" * output.has_validation,
         "val_size: 0",
+        f"cutoff_len: {output.layout.pack_size}",  # It cuts no row, but sizes RoPE scaling and Unsloth's model.
         "neat_packing: true  # Without it, the sequences of a row attend to one another.",
         "per_device_train_batch_size: 1",
         "per_device_eval_batch_size: 1" * output.has_validation,
+        _KEEP_TEMPLATE.format("template"),
         _ATTENTION_ONLY,
     ]
 

@@ -1,9 +1,11 @@
 """When a run says what to do next. tests/trainers gives what it says to the trainers."""
 
+import ast
 import shlex
 from pathlib import Path
 
 import pytest
+import yaml
 from support import jsonl, of_lengths, run, sequences
 
 import stream
@@ -28,6 +30,13 @@ def test_nothing_is_said_of_a_pipe_or_when_quiet(flags):
 
 def test_a_finished_folder_says_it_again():
     assert next_steps("--out-dir=out/") == next_steps("--out-dir=out") != ""
+
+
+@pytest.mark.parametrize("name", ['a "b" #c\\', "no\xa0break 'é'", "line\nend\x7f\u2028", "😀\U000e0001"])
+def test_a_path_is_the_same_in_python_and_in_yaml(name):
+    lines = next_steps(f"--out-dir={name}", "--format=llama-factory").partition("\n")[2]
+    assert yaml.safe_load(lines)["tokenized_path"] == name
+    assert ast.literal_eval(lines.partition("tokenized_path: ")[2].partition("\n")[0]) == name
 
 
 def test_a_split_that_holds_nothing_is_not_named():

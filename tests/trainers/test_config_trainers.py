@@ -138,6 +138,16 @@ def test_the_one_setting_that_no_row_can_guard_is_printed_with_its_reason(format
     assert any(line.startswith(*wrong) and "attend to one another" in line for line in printed.splitlines())
 
 
+def test_llama_factory_sizes_the_model_for_the_rows():
+    """Its default is 2,048, at which it would switch off the RoPE scaling that longer rows need."""
+    config, kind = (
+        config_for("llama-factory", pack_size=4096),
+        released.llama_factory("hparams.data_args").DataArguments,
+    )
+    data = kind(**{name: value for name, value in config.items() if name in kind.__dataclass_fields__})
+    assert data.cutoff_len == kind(cutoff_len=4096, neat_packing=True).cutoff_len
+
+
 def test_llama_factory_with_larger_batches_and_with_flash_attention():
     """Its batch for flash attention has positions and no mask, and sdpa keeps those sequences apart in the same way."""
     config = config_for("llama-factory", pack_size=61)
