@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import zstandard
-from inside_kit import FolderRun, Stopped
+from inside_kit import FolderRun, Stopped, hand_on_singly
 from support import jsonl
 
 import stream
@@ -42,7 +42,10 @@ def pack(out="out", source="in", stop_after=None, **options):
     shard, shards = stream.Settings(**OPTIONS | options).shard or (0, 1)
     manifest = Path(out, f"manifest-{shard:05}-of-{shards:05}.json" if shards > 1 else "manifest.json")
     before = json.loads(manifest.read_text())["stats"]["records_read"] if manifest.exists() else 0
-    return FolderRun(source, out, lambda stats: stats.records_read >= before + stop_after, **OPTIONS | options).result()
+    with pytest.MonkeyPatch.context() as patch:
+        hand_on_singly(patch)  # Otherwise timing decides which of the last bins are in a part by then.
+        run = FolderRun(source, out, lambda stats: stats.records_read >= before + stop_after, **OPTIONS | options)
+        return run.result()
 
 
 def interrupted(records=10, **options):
