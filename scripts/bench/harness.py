@@ -54,7 +54,8 @@ class Bench:
     def model(self, name: str) -> str:
         """Fetched in another process, since a child's peak memory starts from this one's."""
         code = f"from stream.tokenizer.model_files import find_model_files; print(find_model_files({name!r}).folder)"
-        return shlex.quote(subprocess.check_output([sys.executable, "-P", "-c", code], text=True).strip())
+        folder = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).strip()
+        return shlex.quote(str(Path(folder).absolute()))  # Contenders run in folders of their own.
 
     def pack(self, flags: str, *, file: str = "", model: str = "", python: str = "", stats: str = "stats") -> str:
         options = f"--tokenizer {model or self.gpt2} --pack-size 2048 --overlong split --stats {stats}.json {flags}"
