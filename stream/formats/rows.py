@@ -19,6 +19,7 @@ EXTRAS = ("loss_weights", "margins")
 # The columns of integers, in the order in which they are written.
 INT_COLUMNS = ("input_ids", "seq_lengths", "labels", "real_lengths")
 
+_NARROW = frozenset(map(np.dtype, (np.uint16, np.int32)))
 _Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
@@ -144,8 +145,8 @@ def bin_of(row: dict[str, Any], *, copy: bool = True) -> Bin:
 def _ints(values: Any, *, copy: bool = True) -> Any:
     """A cast alone would make 1 of 1.5 or of "1", and wrap what is too large."""
     given = np.asarray(values)
-    if given.dtype == np.int32:
-        return given.copy() if copy else given
+    if given.dtype in _NARROW:
+        return given.astype(np.int32, copy=copy)
     with np.errstate(invalid="ignore"):
         ints = given.astype(np.int32) if given.dtype.kind in "iuf" else None
     _require(ints is not None and (ints == given).all(), "an id or a length is not a whole number of 32 bits")
