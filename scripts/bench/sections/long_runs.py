@@ -54,13 +54,17 @@ def files(bench: Bench) -> None:
 
 def _small_files(bench: Bench) -> None:
     """The corpus in files of three records, against the same lines in one."""
-    lines = [json.dumps(record, ensure_ascii=False).encode() + b"\n" for record in records(bench.arguments.file)]
-    contents, rows = [b"".join(lines[start : start + 3]) for start in range(0, len(lines), 3)], []
-    for suffix, stored in ((".jsonl", bytes), (".jsonl.zst", zstandard.compress)):
-        (whole := bench.work / f"whole{suffix}").write_bytes(stored(b"".join(lines)))
+    rows = []
+    for suffix, opened in ((".jsonl", open), (".jsonl.zst", zstandard.open)):
         (folder := bench.work / f"small{suffix}-files").mkdir()
-        for number, content in enumerate(contents):
-            (folder / f"{number:06}{suffix}").write_bytes(stored(content))
+        # They are not held, since a child's peak memory starts from this process's.
+        lines = (json.dumps(record, ensure_ascii=False).encode() + b"\n" for record in records(bench.arguments.file))
+        with opened(whole := bench.work / f"whole{suffix}", "wb") as all_lines:
+            count = 0
+            while content := b"".join(islice(lines, 3)):
+                all_lines.write(content)
+                (folder / f"{count:06}{suffix}").write_bytes(content if opened is open else zstandard.compress(content))
+                count += 1
         for flags in ("-o out.bin", "--out-dir out --format megatron"):
             one, many = (
                 Contender(each.name, bench.pack(flags, file=shlex.quote(str(each)))) for each in (whole, folder)
@@ -68,7 +72,7 @@ def _small_files(bench: Bench) -> None:
             race([one, many], bench.arguments.rounds, 0)
             ratios = [f"{many.over(one, each):.2f}" for each in ("seconds", "cpu_seconds", "megabytes")]
             rows.append([suffix, flags.split()[0], *ratios])
-    table(f"The corpus in {len(contents):,} files, over one", ["Files", "Output", "Time", "CPU", "Memory"], rows)
+    table(f"The corpus in {count:,} files, over one", ["Files", "Output", "Time", "CPU", "Memory"], rows)
 
 
 def recipes(bench: Bench) -> None:
