@@ -108,7 +108,7 @@ def test_a_listing_is_whole_or_fails(gcs, pattern):
 def test_a_read_that_stalls_is_sent_again(gcs, monkeypatch, is_configured):
     monkeypatch.setattr(clients, "_SILENT_SECONDS", 3600 if is_configured else 0.5)
     if is_configured:
-        fsspec.config.conf["gs"]["requests_timeout"] = 3  # For a whole request, which a busy machine must meet.
+        fsspec.config.conf["gs"]["requests_timeout"] = 0.5
     was_given_up = threading.Event()
 
     def stall(request):
