@@ -1,4 +1,4 @@
-"""Compiles the bin manager's core into the wheel with mypyc, from the same Python source, and two files of C.
+"""Compiles the bin manager's core into the wheel with mypyc, from the same Python source, and two modules in C.
 
 The build happens in a temporary copy and editable installs skip it, so no compiled module can shadow edited source.
 Without a C compiler the wheel is plain Python.
@@ -14,7 +14,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 COMPILED = ["stream/packing/tree.py", "stream/packing/open_bins.py", "stream/packing/placer.py"]
-NATIVE = ["stream/formats/native_ints.c", "stream/tokenizer/engines/native_bpe.c"]
+NATIVE = ["stream/formats/native_ints.c", "stream/tokenizer/engines/builtin/native.c"]
 SETUP = f"""
 from mypyc.build import mypycify
 from setuptools import Extension, setup
@@ -32,11 +32,12 @@ class CompileCore(BuildHookInterface):
         if version == "editable":
             return
         self.scratch = Path(tempfile.mkdtemp())
-        for package in ("stream", "stream/packing", "stream/formats", "stream/tokenizer", "stream/tokenizer/engines"):
-            (self.scratch / package).mkdir()
-            (self.scratch / package / "__init__.py").touch()
-        for name in (*COMPILED, *NATIVE):
-            shutil.copy(Path(self.root, name), self.scratch / name)
+        headers = (path.relative_to(self.root) for path in Path(self.root, "stream").rglob("*.h"))
+        for name in map(Path, (*COMPILED, *NATIVE, *headers)):
+            (self.scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(self.root / name, self.scratch / name)
+            for package in name.parents[:-1]:
+                (self.scratch / package / "__init__.py").touch()
         built = subprocess.run([sys.executable, "-c", SETUP], cwd=self.scratch, capture_output=True, text=True)
         if built.returncode:
             self.app.display_warning(f"Not compiling, so streampack will be slower:\n{built.stdout}{built.stderr}")

@@ -128,7 +128,7 @@ def pack(**flags: Any) -> None:
         may_divide = flags["out_dir"] and not (is_one_file or settings.shard)
         # Otherwise it is loaded once this process is known to need it.
         is_elsewhere = flags["ray"] or may_divide or settings.workers not in (0, "auto")
-        loading = None if is_elsewhere else begin_loading(settings, owns_process=True)
+        loading = None if is_elsewhere else begin_loading(settings)
 
         from stream.cli.packing import run_pack
 

@@ -32,7 +32,7 @@ def run_lengths(source: Any, settings: Settings, sample: int, report: str | None
     log_to_stderr(logging.INFO)
     tune_process()
     with progress_bar(os.isatty(2)) as show:
-        loading = begin_loading(settings, owns_process=True)
+        loading = begin_loading(settings)
         host = Host(watch=show, protected_paths=() if report is None else (report,), tokenizer=loading)
         # In a thread, so that Ctrl-C interrupts this wait and not the run's event loop.
         sources = host.start("run", lambda: measure(source, settings, host, sample)).result()

@@ -64,9 +64,7 @@ def run_pack(
             latest = progress.stats
             show(progress)
 
-        host = Host(
-            watch=watch, protected_paths=() if stats is None else (stats,), tokenizer=loading, owns_process=True
-        )
+        host = Host(watch=watch, protected_paths=() if stats is None else (stats,), tokenizer=loading)
         _stop_on_signals(host.stop, signals, may_stall=out_dir is None and not (output and is_regular_or_new(output)))
         try:
             # In a thread, so that a signal's handler never runs in the middle of the run's own code.

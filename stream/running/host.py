@@ -43,8 +43,6 @@ class Host:
     protected_paths: tuple[PathLike, ...] = ()
     # The run's tokenizer, if the host has already begun to load it.
     tokenizer: "Job[Tokenizer | None] | None" = None
-    # The run has the process to itself.
-    owns_process: bool = False
     # The run is one of several shards, whose driver sees the counts of all.
     has_driver: bool = False
     # The cores that are this shard's own, where the host has shared them out.
@@ -63,7 +61,7 @@ class Host:
     loaded: "list[Tokenizer]" = field(default_factory=list)
 
     def load_tokenizer(self, settings: Settings) -> "Tokenizer | None":
-        if tokenizer := load_tokenizer(settings, owns_process=self.owns_process):
+        if tokenizer := load_tokenizer(settings):
             self.loaded.append(tokenizer)
         return tokenizer
 

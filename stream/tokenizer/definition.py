@@ -9,16 +9,6 @@ import msgspec
 
 METASPACE = "▁"  # How SentencePiece vocabularies write a space.
 _NULL = msgspec.Raw(b"null")
-# Spelled out where fastokens' own \p{N} and \s may differ from those of tokenizers.
-_NEW_DIGITS = r"\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}"
-_SPACE = r"\t-\r\x{85}\p{Z}"
-
-
-def _one_split(digit: str) -> str:
-    return (
-        rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+|[{digit}]| ?[^{_SPACE}\p{{L}}{digit}]+"
-        rf"|[{_SPACE}]+(?![^{_SPACE}{digit}])|[{_SPACE}]+"
-    )
 
 
 class AddedToken(msgspec.Struct, gc=False):
@@ -94,23 +84,6 @@ class Definition:
         top = self.part("pre_tokenizer")
         return [step.get("type") for step in top.get("pretokenizers", [top])] if top else []
 
-    def for_fastokens(self, *, has_new_digits: bool) -> "Definition":
-        """The same ids in the form that fastokens runs best. It needs no post-processor, and refuses some.
-
-        `has_new_digits` says that the installed tokenizers knows those of Unicode 17.
-        """
-        adapted = self.with_part("post_processor", None)
-        if self.pre_tokenizers() != ["Digits", "ByteLevel"]:
-            return adapted
-        digits, rest = self.part("pre_tokenizer")["pretokenizers"]
-        if not digits.get("individual_digits") or not rest.get("use_regex", True) or rest.get("add_prefix_space", True):
-            return adapted
-        # One regex that makes the same splits as these two steps is four times faster.
-        regex = _one_split(r"\p{N}" + _NEW_DIGITS * has_new_digits)
-        split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
-        fused = {"type": "Sequence", "pretokenizers": [split, rest | {"use_regex": False}]}
-        return adapted.with_part("pre_tokenizer", fused)
-
     def with_merges_as_strings(self) -> "Definition":
         """The older form, `"a b"` for `["a", "b"]`, where it can say the same. fastokens needs less memory for it."""
         merges = bytes(self.model.get("merges", _NULL))
@@ -124,6 +97,7 @@ class Definition:
         strings = msgspec.json.format(merges, indent=0).replace(b'"], ["', b'","').replace(b'", "', b" ")
         return Definition(self.parts, self.model | {"merges": msgspec.Raw(memoryview(strings)[1:-1])})
 
+    @cached_property
     def digest(self) -> str:
         digest = hashlib.sha256(msgspec.json.encode([self.parts, [(key, len(raw)) for key, raw in self.model.items()]]))
         for raw in self.model.values():

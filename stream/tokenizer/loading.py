@@ -9,14 +9,14 @@ if TYPE_CHECKING:
     from stream.tokenizer.tokenizer import Tokenizer
 
 
-def load_tokenizer(settings: Settings, *, owns_process: bool = False) -> "Tokenizer | None":
+def load_tokenizer(settings: Settings) -> "Tokenizer | None":
     """The tokenizer of `settings`, if they name one. The engines are imported only then."""
     if settings.tokenizer is None:
         return None
     from stream.tokenizer.tokenizer import Tokenizer
 
-    return Tokenizer(settings, owns_process=owns_process)
+    return Tokenizer(settings)
 
 
-def begin_loading(settings: Settings, *, owns_process: bool = False) -> "Job[Tokenizer | None]":
-    return Job("load", lambda: load_tokenizer(settings, owns_process=owns_process))
+def begin_loading(settings: Settings) -> "Job[Tokenizer | None]":
+    return Job("load", lambda: load_tokenizer(settings))

@@ -15,7 +15,7 @@ from stream.parsing.token_finder import TokenFinder
 from stream.settings import LARGEST_ID, Settings
 from stream.tokenizer.declared_tokens import named_tokens, numbered_tokens
 from stream.tokenizer.definition import AddedToken, Definition
-from stream.tokenizer.engines.choice import load_engine, return_free_memory, spare_a_core
+from stream.tokenizer.engines.choice import load_engine, return_free_memory
 from stream.tokenizer.engines.interface import NO_ENDS, Ends, FlatIds
 from stream.tokenizer.engines.reference import TokenizersEngine
 from stream.tokenizer.model_files import find_model_files
@@ -24,15 +24,13 @@ from stream.tokenizer.model_files import find_model_files
 class Tokenizer:
     """The tokenizer that `settings` name. `prefix` and `suffix` are the ids that it puts around any text."""
 
-    def __init__(self, settings: Settings, *, owns_process: bool = False) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.files = find_model_files(settings.tokenizer)
         try:
             stored = Definition.parse(self.files.definition)
             self._configured = self._declared_tokens(stored)
             self.definition = stored.with_added(self._configured).stripping_as(numbered_tokens(self.files))
-            if owns_process:
-                spare_a_core(self.definition)
             self.engine, facts = load_engine(self.definition, settings.engine)
             if stray := [token for token in self._configured if self.token_id(token.content) != token.id]:
                 raise ValueError(f"its config gives {stray[0].content!r} an id that it cannot have")

@@ -171,7 +171,7 @@ def test_iterating_in_a_plain_loop():
     assert isinstance(run.stats, Stats)
     assert {key: getattr(run.stats, key) for key in SUMMARY} == SUMMARY
     assert json.loads(json.dumps(run.stats.to_dict())).items() >= (SUMMARY | {"engine": run.stats.engine}).items()
-    assert run.stats.engine in ("tokenizers", "fastokens")
+    assert run.stats.engine in ("tokenizers", "fastokens", "builtin")
 
 
 @pytest.mark.parametrize("run_loop", [lambda main: asyncio.run(main()), trio.run], ids=["asyncio", "trio"])

@@ -1,27 +1,20 @@
 """The built-in engine gives the ids of `tokenizers` for SentencePiece-style BPE, and declines what it cannot prove."""
 
 import argparse
-import importlib.util
 import inspect
 import json
-import os
 import random
 
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
-from support import files_in, jsonl, rows, sequences
-from tokenizer_kit import COMPILES, added, reference
+from support import files_in, jsonl, rows
+from tokenizer_kit import BPE_SEEDS, COMPILES, added, check, needs_c, packed, reference
 
 import stream
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("STREAMPACK_EXPECT_BUILD") != "compiled"
-    and not importlib.util.find_spec("stream.tokenizer.engines.native_bpe"),
-    reason="this build has no C",
-)
+pytestmark = needs_c
 
-SEEDS = int(os.environ.get("STREAMPACK_BPE_SEEDS", "5"))
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 LLAMA = {"normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, REPLACE]}}
@@ -58,23 +51,6 @@ def sentencepiece(saved):
     return save
 
 
-def packed(folder, texts, parse_special=False, **options):
-    """Each text's ids, and the engine that gave them."""
-    records = [{"text": text} for text in texts]
-    options |= {"no_eos": True, "parse_special": parse_special, "strategy": "sequential"}
-    run = stream.pack(records, tokenizer=folder, pack_size=1 << 20, **options)
-    return sequences(run), run.stats.engine
-
-
-def check(tokenizer, texts, parse_special=False):
-    folder, definition = tokenizer
-    expected = reference(definition, texts, parse_special)
-    found, engine = packed(folder, texts, parse_special, engine="builtin")
-    assert engine == "builtin"
-    for text, ids, right in zip(texts, found, expected, strict=True):
-        assert ids == right, text
-
-
 def drawn_merges(draw):
     """They cross spaces and lines, make one token in several ways, and may come before those that they build on."""
     tokens, merges = list(KNOWN), {}
@@ -93,7 +69,7 @@ def drawn_texts(draw, merges):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", range(BPE_SEEDS))
 def test_any_merges_and_added_tokens_give_the_ids_of_tokenizers(sentencepiece, form, seed):
     draw = random.Random(f"{form} {seed}")
     markers = {}
@@ -180,7 +156,7 @@ def test_chats_have_the_same_ids_and_masks_on_either_engine(english):
     [
         ({"merges": [("a", "b"), ("<0x7A>", "a")]}, "merges the tokens of bytes"),
         ({"merges": [("a", "b"), ("b", "a"), ("a", "b")]}, "a merge twice"),
-        ({"byte_fallback": False}, "no BPE with byte fallback"),
+        ({"byte_fallback": False}, "no BPE of bytes or with byte fallback"),
         ({"ignore_merges": True}, "ignore_merges"),
         ({"chars": "ab"}, "none is the space"),
         ({"markers": {"a b": {"normalized": True}}}, "matches spaces"),

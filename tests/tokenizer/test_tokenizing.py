@@ -41,32 +41,39 @@ def test_ids_are_those_of_tokenizers(model, parse_special):
     assert encoded(model, TEXTS, parse_special=parse_special, **options) == expected
 
 
-def check_fastokens(model, alphabet, longest, **options):
+def check_fastokens(model, alphabet, longest):
     needs("fastokens")
     draw = random.Random(model)
     texts = ["".join(draw.choices(alphabet, k=draw.randint(0, longest))) for _ in range(2000)]
     with open(hf_hub_download(model, "tokenizer.json"), encoding="utf-8") as file:
         expected = [ids + MODELS[model][0] for ids in reference(file.read(), texts)]
     run = stream.pack(
-        [{"text": text} for text in texts], tokenizer=model, pack_size=1 << 20, strategy="sequential", **options
+        [{"text": text} for text in texts],
+        tokenizer=model,
+        pack_size=1 << 20,
+        strategy="sequential",
+        engine="fastokens",
     )
     assert (sequences(run), run.stats.engine) == (expected, "fastokens")
 
 
-def test_the_fast_engine_is_chosen_for_gpt2_and_is_exact():
+def test_fastokens_is_exact_for_gpt2():
     check_fastokens(GPT2, [*map(chr, range(0x530)), *map(chr, range(128))] + list(" \n'日😀") * 150, 60)
 
 
 def test_fusing_the_digit_split_changes_no_id():
-    alphabet = " \n\r\t\x85\xa0\u180e'sa1½٣.é\U00011de0"
-    check_fastokens("HuggingFaceTB/SmolLM2-135M-Instruct", alphabet, 12, engine="fastokens")
+    alphabet = " \n\r\t\x85\xa0\u180e'sa1½٣.é\U00011de0\U00012550"
+    check_fastokens("HuggingFaceTB/SmolLM2-135M-Instruct", alphabet, 12)
 
 
-def test_a_forked_child_does_not_use_its_parents_thread_pools():
-    script = """
+def test_a_forked_child_does_not_use_its_parents_thread_pools(saved):
+    """The built-in engine, which has no pool, does not add a space."""
+    spaced = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": False, "use_regex": True}
+    script = f"""
 import os, stream
 def engine():
-    run = stream.pack([{"text": "word " * 999}] * 99, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct", pack_size=999)
+    records = [dict(text="word " * 999)] * 99
+    run = stream.pack(records, tokenizer={str(saved(pre_tokenizer=spaced)[0])!r}, no_eos=True, pack_size=999)
     list(run)
     return run.stats.engine
 engine()

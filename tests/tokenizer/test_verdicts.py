@@ -43,21 +43,22 @@ def test_another_definition_or_version_is_probed_anew(empty_cache, saved, file):
     assert (done.returncode, len(verdicts_in(empty_cache))) == (0, 3), done.stderr
 
 
-def test_an_engine_that_fails_the_probe_is_never_used_and_that_is_remembered(empty_cache, monkeypatch):
+def test_an_engine_that_fails_the_probe_is_never_used_and_that_is_remembered(empty_cache, saved, monkeypatch):
     gives_no_ids = SimpleNamespace(encode_batch_flat=lambda texts, **_: (b"", bytes(8 * (len(texts) + 1))))
     with monkeypatch.context() as patch:
         patch.setattr(fastokens, "Tokenizer", SimpleNamespace(from_json_str=lambda _: gives_no_ids))
-        assert packed(engine="auto") == (RIGHT, "tokenizers")
+        lowering = saved(normalizer={"type": "Lowercase"})[0]  # Which the built-in engine declines.
+        assert packed(lowering, engine="auto") == (RIGHT, "tokenizers")
     with pytest.raises(stream.SettingsError, match=r"engine='fastokens' cannot run.*differ"):
-        packed()
+        packed(lowering)
 
 
 def test_a_cache_that_is_damaged_or_cannot_be_written_only_costs_a_probe(empty_cache, monkeypatch):
     packed()
     [verdict] = verdicts_in(empty_cache)
     whole = verdict.read_bytes()
-    assert b'"prefix":[]' in whole
-    verdict.write_bytes(whole.replace(b'"prefix":[]', b'"prefix":[7]'))
+    assert b"prefix\x90" in whole  # An empty list, in MessagePack.
+    verdict.write_bytes(whole.replace(b"prefix\x90", b"prefix\x91\x07"))
     assert (packed(), verdict.read_bytes()) == ((RIGHT, "fastokens"), whole)
     monkeypatch.setenv("STREAMPACK_CACHE", str(verdict))
     assert packed() == (RIGHT, "fastokens")

@@ -3,17 +3,15 @@
 import ctypes
 import importlib.util
 import logging
-import os
 from contextlib import suppress
 
 from stream.errors import SettingsError
-from stream.threads import Job, allowed_cores, forked_engines
+from stream.threads import Job, forked_engines
 from stream.tokenizer.definition import Definition
-from stream.tokenizer.engines.builtin import suits_builtin
+from stream.tokenizer.engines.builtin.engine import suits_builtin
 from stream.tokenizer.engines.interface import Engine, installed_version
-from stream.tokenizer.engines.probe import probed_builtin, probed_fastokens
+from stream.tokenizer.engines.probe import IdFacts, probed_builtin, probed_fastokens
 from stream.tokenizer.engines.reference import TokenizersEngine
-from stream.tokenizer.engines.verdicts import IdFacts
 
 log = logging.getLogger("stream")
 
@@ -59,15 +57,6 @@ def return_free_memory() -> None:
     """Loading frees more than an engine keeps, and glibc would hold that for a thread that has ended."""
     with suppress(OSError, AttributeError):  # Other C libraries have no such call.
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def spare_a_core(definition: Definition) -> None:
-    """On its fast path fastokens costs what the other stages do, and gains from leaving them one of two cores.
-
-    That also saves a cache, of 70 MB for Qwen3. The setting holds for the whole process, so only the command has it.
-    """
-    if allowed_cores() == 2 and definition.pre_tokenizers() in _FAST_PATHS:
-        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
 
 
 def _suits_fastokens(definition: Definition) -> bool:

@@ -6,12 +6,35 @@ from array import array
 import msgspec
 
 from stream.tokenizer.definition import Definition
+from stream.tokenizer.engines.characters import digits
 from stream.tokenizer.engines.interface import NO_ENDS, Ends, FlatIds, installed_version
 from stream.tokenizer.engines.long_s import LongS
 
+# Spelled out, since fastokens' own \s may differ from that of tokenizers.
+_SPACE = r"\t-\r\x{85}\p{Z}"
+
+
+def for_fastokens(definition: Definition) -> Definition:
+    """The same ids in the form that fastokens runs best. It needs no post-processor, and refuses some."""
+    adapted = definition.with_part("post_processor", None)
+    if definition.pre_tokenizers() != ["Digits", "ByteLevel"]:
+        return adapted
+    first, rest = definition.pre_tokenizer_steps()
+    if not first.get("individual_digits") or not rest.get("use_regex", True) or rest.get("add_prefix_space", True):
+        return adapted
+    # One regex that makes the same splits as these two steps is four times faster.
+    digit = digits()
+    regex = (
+        rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+|[{digit}]| ?[^{_SPACE}\p{{L}}{digit}]+"
+        rf"|[{_SPACE}]+(?![^{_SPACE}{digit}])|[{_SPACE}]+"
+    )
+    split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
+    fused = {"type": "Sequence", "pretokenizers": [split, rest | {"use_regex": False}]}
+    return adapted.with_part("pre_tokenizer", fused)
+
 
 class FastokensEngine:
-    """BPE only, and the fastest for bytes. The probe checks that added tokens have the ids that are stored."""
+    """BPE only. The probe checks that added tokens have the ids that are stored."""
 
     name = "fastokens"
 

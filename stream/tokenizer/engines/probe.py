@@ -1,7 +1,5 @@
 """Tries an engine against `tokenizers`, once for each definition and pair of versions."""
 
-import hashlib
-import os
 from array import array
 from collections.abc import Callable
 from functools import partial
@@ -10,14 +8,14 @@ import msgspec
 
 from stream.threads import Job
 from stream.tokenizer.definition import Definition
-from stream.tokenizer.engines.builtin import BuiltinEngine
-from stream.tokenizer.engines.fastokens import FastokensEngine
+from stream.tokenizer.engines.builtin.engine import BuiltinEngine
+from stream.tokenizer.engines.fastokens import FastokensEngine, for_fastokens
 from stream.tokenizer.engines.interface import NO_ENDS, Ends, Engine, installed_version
+from stream.tokenizer.engines.kept import Kept
 from stream.tokenizer.engines.reference import TokenizersEngine
-from stream.tokenizer.engines.verdicts import IdFacts, Verdict, VerdictFile
 
 # Raise it when `_verdict` checks more, or when its facts are worked out in another way.
-_REVISION = 2
+_REVISION = 3
 # Whether special tokens are parsed, and the ends.
 _MODES = [(False, NO_ENDS), (True, NO_ENDS), (False, Ends(array("i", [2, 0]).tobytes(), array("i", [1]).tobytes()))]
 _PROBES = [
@@ -29,13 +27,25 @@ _PROBES = [
     "caf\u00e9 cafe\u0301 \u212b \ufb01 \uff21\uff22 \u0130stanbul ΟΔΟΣ Straße",
     "日本語のテキスト、한국어, русский, العربية, हिन्दी, ไทย",
     "👩\u200d👩\u200d👧 🇩🇪 \U0001d518 \ufffd \ufeff \u00a0\u2003\u3000 \u2581x \x00\x1b\x1c\x7f\x85",
+    "x'ſt HTTPServer's McDonald'S 中Ab中A a\u0301\u0301B //\n/ 1 22 4444",
     "a" * 300 + " " * 70 + "=" * 130 + "9" * 40,
 ]
 
 
+class IdFacts(msgspec.Struct, frozen=True):
+    """The ids that a tokenizer puts before and after any text, and the largest of its model."""
+
+    prefix: list[int]
+    suffix: list[int]
+    largest_model_id: int
+
+
+# What tokenizers says of a definition on which an engine passed, or why that failed.
+Verdict = IdFacts | str
+
+
 def probed_fastokens(definition: Definition) -> tuple[Engine, IdFacts]:
-    has_new_digits = installed_version("tokenizers").startswith(("0.22.2", "0.23", "1."))
-    adapted = definition.for_fastokens(has_new_digits=has_new_digits)
+    adapted = for_fastokens(definition)
     return _probed(partial(FastokensEngine, adapted), installed_version("fastokens"), definition, adapted)
 
 
@@ -48,12 +58,13 @@ def _probed(
 ) -> tuple[Engine, IdFacts]:
     """Raises unless the engine gives the ids of tokenizers, which is loaded only if no earlier run has found out."""
     texts = _texts(definition)
-    file = VerdictFile(_key(version, definition, adapted, texts))
+    key = _REVISION, installed_version("tokenizers"), version, definition.digest, adapted.parts, texts
+    file = Kept[Verdict]("probes", key, Verdict)
     if isinstance(verdict := file.read(), str):
         raise ValueError(verdict)
     loading = Job("load", load)
     try:
-        verdict = verdict or file.read_or_reach(partial(_verdict, definition, loading, texts))
+        verdict = verdict or file.read_or_make(partial(_verdict, definition, loading, texts))
     finally:
         loading.join()
     if isinstance(verdict, str):
@@ -71,13 +82,6 @@ def _texts(definition: Definition) -> list[str]:
     return _PROBES + [
         form.format(token.content, token.content.upper()) for token in kinds.values() for form in contexts
     ]
-
-
-def _key(version: str, definition: Definition, adapted: Definition, texts: list[str]) -> str:
-    # Machines of several kinds may share a home folder.
-    libraries = installed_version("tokenizers"), version, os.uname().sysname, os.uname().machine
-    digests = definition.digest(), adapted.digest()
-    return hashlib.sha256(msgspec.json.encode((_REVISION, libraries, digests, texts))).hexdigest()
 
 
 def _verdict(definition: Definition, loading: Job[Engine], texts: list[str]) -> Verdict:
