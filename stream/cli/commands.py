@@ -13,6 +13,7 @@ import click
 from stream.cli.topics import Flag, TopicalCommand
 from stream.errors import SettingsError, StreamError, printable, speak_of_flags
 from stream.options import SourceOptions
+from stream.running.tuning import tune_process
 from stream.settings import Settings, Topic, choices, flag
 
 Command = Callable[..., None]
@@ -238,6 +239,7 @@ def _status() -> int:
 def main() -> NoReturn:
     # NumPy's BLAS would start a spinning thread for each core, and nothing here multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    tune_process()
     speak_of_flags()
     status = _status()
     sys.stderr.flush()

@@ -17,7 +17,7 @@ from stream.cli.packing import check_stats_path, log_to_stderr, progress_bar
 from stream.errors import DataError, io_errors, printable
 from stream.formats import format_of
 from stream.model.tables import table
-from stream.running.host import Host, tune_process
+from stream.running.host import Host
 from stream.running.lengths import CHOICES, Lengths, measure, sizes_for
 from stream.settings import Settings
 from stream.tokenizer.loading import begin_loading
@@ -30,7 +30,6 @@ def run_lengths(source: Any, settings: Settings, sample: int, report: str | None
     if report is not None:
         check_stats_path(report, None)
     log_to_stderr(logging.INFO)
-    tune_process()
     with progress_bar(os.isatty(2)) as show:
         loading = begin_loading(settings)
         host = Host(watch=show, protected_paths=() if report is None else (report,), tokenizer=loading)

@@ -15,11 +15,10 @@ from typing import Any
 
 import click
 
-from stream.cli.next_steps import next_steps
 from stream.cli.summary import summary
 from stream.errors import SettingsError, Stopped, io_errors
 from stream.model.stats import Stats
-from stream.running.host import Host, tune_process
+from stream.running.host import Host
 from stream.running.outputs import run_to_file
 from stream.running.progress import LogProgress, Progress
 from stream.running.shards.driver import run_to_folder
@@ -54,7 +53,6 @@ def run_pack(
     if stats is not None:
         check_stats_path(stats, out_dir, output, settings.rejects)
     log_to_stderr(logging.WARNING if quiet else logging.INFO)
-    tune_process()
     shows_bar = not quiet and os.isatty(2) and not (output is None and out_dir is None and os.isatty(1))
     shards, signals, latest = 1, list[int](), Stats()
     with progress_bar(shows_bar) as show:
@@ -87,6 +85,8 @@ def run_pack(
             with io_errors(stats, "write it"):
                 Path(stats).write_text(json.dumps(result.to_dict(), indent=1) + "\n")
         if not quiet:
+            from stream.cli.next_steps import next_steps
+
             click.echo(summary(result, settings, time.monotonic() - began, shards), err=True)
             click.echo("" if status else next_steps(settings, output, out_dir), err=True, nl=False)
     raise click.exceptions.Exit(status)

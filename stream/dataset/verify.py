@@ -11,10 +11,10 @@ from stream.dataset.outputs import BinFile, FolderPart, SingleFile
 from stream.errors import DataError, io_errors
 from stream.formats.counts import Counts
 from stream.formats.reading import bins_in
-from stream.model.bins import Bins, offsets
+from stream.model.bins import Bins, positions_of
 from stream.model.layout import RowLayout
 from stream.model.stats import Stats
-from stream.packing.accounting import nothing_packed
+from stream.packing.accounting import fault_of_job
 from stream.settings import LARGEST_ID
 from stream.storage.inputs import PART_NAME
 from stream.stored.descriptions import description_of
@@ -34,8 +34,8 @@ def find_faults(folder: Folder) -> Iterator[str]:
             yield f"{folder.location}: {fault}"
     if not folder.problems:
         total = Stats.total([manifest.stats for manifest in folder.manifests], 1)
-        if total.records_read and not total.records_packed:
-            yield f"{folder.location}: {nothing_packed(total, None)}"
+        if none_packed := fault_of_job(total, [], None, {}):
+            yield f"{folder.location}: {none_packed}"
         # Only now: while a run goes on, a part appears a moment before the manifest lists it.
         with io_errors(folder.location, "read it"):
             present = {name for name in visible_sizes(folder.store) if name.rpartition("/")[2].startswith(PART_STARTS)}
@@ -106,8 +106,7 @@ def _fault_in(packed: Bins, layout: RowLayout, max_sequences: int | None) -> str
     if layout.vocab_size is not None and packed.input_ids.max() >= layout.vocab_size:
         return f"id {packed.input_ids.max()} is outside the vocabulary"
     if (packed.real_lengths < packed.seq_lengths).any():
-        real_ends = offsets(packed.seq_lengths)[:-1] + packed.real_lengths
-        padding = np.arange(len(packed.input_ids)) >= np.repeat(real_ends, packed.seq_lengths)
+        padding = positions_of(packed) >= packed.real_lengths.repeat(packed.seq_lengths)
         if (padding if packed.loss_mask is None else padding & packed.loss_mask).any():
             return "padding is trained"
     return None

@@ -38,11 +38,6 @@ def lists(column: Column) -> Any:
     return pyarrow.ListArray.from_arrays(np.asarray(column.bounds, np.int32), column.values)
 
 
-def positions_of(bins: Bins) -> Any:
-    starts = offsets(bins.seq_lengths)[:-1].astype(np.int32)
-    return np.arange(len(bins.input_ids), dtype=np.int32) - starts.repeat(bins.seq_lengths)
-
-
 class Writer:
     def __init__(self, path: Path, layout: RowLayout) -> None:
         self._layout = layout

@@ -8,9 +8,9 @@ uneven lengths, so a larger batch fails instead of leaking.
 from typing import Any
 
 from stream.formats import arrow
-from stream.formats.arrow import blocks, lists, positions_of, scan
+from stream.formats.arrow import blocks, lists, scan
 from stream.formats.rows import Column
-from stream.model.bins import Bins
+from stream.model.bins import Bins, positions_of
 
 __all__ = ["Writer", "blocks", "scan"]
 

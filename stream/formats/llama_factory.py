@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from stream.formats import arrow
-from stream.formats.arrow import blocks, lists, positions_of, pyarrow, scan
+from stream.formats.arrow import blocks, lists, pyarrow, scan
 from stream.formats.rows import Column
-from stream.model.bins import Bins, offsets
+from stream.model.bins import Bins, offsets, positions_of
 from stream.model.records import IGNORED_LABEL
 
 __all__ = ["Writer", "blocks", "scan"]

@@ -2,8 +2,8 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <stdatomic.h>
 #include <stdint.h>
-#include <stdio.h>
 #include <string.h>
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
@@ -13,25 +13,35 @@
 /* That of "-2147483648,". */
 #define MOST_BYTES 12
 
-/* The four digits of each number below 10,000, one in each byte, with the first in the lowest. */
-static uint32_t digits[10000];
+/* The numbers from -100 up that have their text in a table. Ids of most vocabularies are among them. */
+#define LEAST_TABLED (-100)
+#define TABLED (1 << 18)
 
-static inline char *put(char *at, int32_t value) {
-    if ((uint32_t)value < 100000000) {
-        /* No branch on the length, which a processor cannot predict for token ids. */
-        uint64_t word = digits[value / 10000] | (uint64_t)digits[value % 10000] << 32;
-        int zeros = __builtin_ctzll(word | 1ULL << 56) / 8;
-        word = (word | 0x3030303030303030) >> 8 * zeros;
-        memcpy(at, &word, 8);
-        at += 8 - zeros;
-    } else if (value == -100) {
-        memcpy(at, "-100", 4);
-        at += 4;
-    } else {
-        at += snprintf(at, MOST_BYTES, "%d", (int)value);
-    }
+/* A number's text and its comma, and in the last byte their length. 0 until the number is first met. */
+static _Atomic uint64_t texts[TABLED];
+
+static char *put_untabled(char *at, int32_t value) {
+    char digits[10], *last = digits;
+    if (value < 0) *at++ = '-';
+    uint32_t rest = value < 0 ? -(uint32_t)value : (uint32_t)value;
+    do *last++ = '0' + rest % 10; while (rest /= 10);
+    while (last > digits) *at++ = *--last;
     *at = ',';
     return at + 1;
+}
+
+static inline char *put(char *at, int32_t value) {
+    const uint32_t place = (uint32_t)value - LEAST_TABLED;
+    if (place >= TABLED) return put_untabled(at, value);
+    uint64_t text = atomic_load_explicit(texts + place, memory_order_relaxed);
+    if (!text) {
+        char spelled[MOST_BYTES] = {0};
+        spelled[7] = put_untabled(spelled, value) - spelled;
+        memcpy(&text, spelled, 8);
+        atomic_store_explicit(texts + place, text, memory_order_relaxed);
+    }
+    memcpy(at, &text, 8); /* No branch on the length, which a processor cannot predict for token ids. */
+    return at + (text >> 56);
 }
 
 /* Writes each int32 of `values` and a comma into `text`. Each int64 of `bounds` is the index of a value, or their
@@ -121,7 +131,6 @@ static PyMethodDef methods[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "native_ints", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit_native_ints(void) {
-    for (uint32_t n = 0; n < 10000; n++) digits[n] = n / 1000 | n / 100 % 10 << 8 | n / 10 % 10 << 16 | n % 10 << 24;
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddIntMacro(module, MOST_BYTES) < 0) Py_CLEAR(module);
     return module;

@@ -1,6 +1,5 @@
 """Lines as small independent zstd frames, between a mark and an index that any zstd decoder skips."""
 
-import os
 import struct
 from array import array
 from contextlib import suppress
@@ -12,6 +11,7 @@ import zstandard
 from stream.formats.index import Index, decode_index, encode_index, seal_of, words
 from stream.model.layout import RowLayout
 from stream.storage.compression import OWN_SKIPPABLE, PROMISE
+from stream.storage.local import bytes_at
 from stream.storage.ranges import Ranges
 from stream.threads import Job, allowed_cores
 
@@ -39,7 +39,7 @@ class FrameWriter:
         parameters = zstandard.ZstdCompressionParameters.from_level(
             1, min_match=7, hash_log=13, write_checksum=1, write_content_size=0
         )
-        threads = min(_MOST_THREADS, 1 + allowed_cores() // 4)
+        threads = min(_MOST_THREADS, allowed_cores())
         self._compressors = [zstandard.ZstdCompressor(compression_params=parameters) for _ in range(threads)]
         self._file = file
         self._layout = layout
@@ -95,11 +95,7 @@ class FrameWriter:
 def may_have_index(path: str, size: int) -> bool:
     """The quickest look at a local file, for a listing of very many. False too if it cannot be read."""
     with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            return os.pread(descriptor, len(_CLOSING), size - len(_CLOSING)) == _CLOSING
-        finally:
-            os.close(descriptor)
+        return bytes_at(path, size - len(_CLOSING), len(_CLOSING)) == _CLOSING
     return False
 
 

@@ -46,7 +46,7 @@ class Bin:
     @property
     def position_ids(self) -> Ints:
         """From 0 in each sequence."""
-        return np.arange(len(self.input_ids), dtype=np.int32) - np.repeat(self.cu_seqlens[:-1], self.seq_lengths)
+        return positions_of(self)
 
     @property
     def labels(self) -> Ints:
@@ -73,6 +73,11 @@ def offsets(lengths: NDArray[np.integer]) -> NDArray[np.int64]:
     result = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=result[1:])
     return result
+
+
+def positions_of(bins: "Bin | Bins") -> Ints:
+    starts = offsets(bins.seq_lengths)[:-1].astype(np.int32)
+    return np.arange(len(bins.input_ids), dtype=np.int32) - starts.repeat(bins.seq_lengths)
 
 
 def masked_ids(ids: Ints, mask: Mask | None) -> Ints:

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from itertools import chain
+from operator import attrgetter
 
 from stream.errors import DataError
 from stream.model.batches import RENDERED_FIRST, Batch, Reject
@@ -110,7 +111,7 @@ def _none_packed(total: Stats, name: str | None, first: FirstRejects) -> DataErr
     stats = total if name is None else total.by_source[name]
     if stats.records_packed or not (stats.records_read or name):
         return None
-    error = nothing_packed(stats, first.get(name))
+    error = _nothing_packed(stats, first.get(name))
     return error if name is None else DataError(str(error), lead=f"source {name!r}: ")
 
 
@@ -145,10 +146,14 @@ def _count_records(stats: Stats | SourceStats, batch: Batch[Sequence], tokens: i
 
 
 def _untrained(sequences: list[Sequence]) -> int:
-    return sum([each.mask.count(0) for each in sequences if each.mask])
+    if not (masks := b"".join(filter(None, map(attrgetter("mask"), sequences)))):
+        return 0
+    import numpy as np
+
+    return len(masks) - int(np.count_nonzero(np.frombuffer(masks, bool)))
 
 
-def nothing_packed(stats: Stats | SourceStats, first: Reject | None) -> DataError:
+def _nothing_packed(stats: Stats | SourceStats, first: Reject | None) -> DataError:
     counts = ", ".join(f"{count} {reason}" for reason, count in stats.records_dropped.items())
     summary = f"read {stats.records_read} records and packed none" + f" ({counts})" * bool(counts)
     if first is None:

@@ -18,7 +18,7 @@ from stream.settings import Settings
 from stream.storage.compression import decompressed
 from stream.storage.input_formats import JSON, TEXT, InputFormat, table_format
 from stream.storage.inputs import Input, format_named, uncompressed_name
-from stream.storage.local import CHUNK_BYTES, IDLE, Chunks, cut, first_bytes, gathered
+from stream.storage.local import CHUNK_BYTES, IDLE, Chunks, bytes_at, cut, gathered
 from stream.storage.opening import chunks_of, open_seekable
 from stream.storage.paths import STDIN
 
@@ -127,7 +127,7 @@ class FrameSource:
 def _whole(name: str, size: int, most: int) -> bytes:
     """The plain bytes of a local file. Empty if it has another size by now, a fault, or more of them than `most`."""
     try:
-        stored, plain = first_bytes(name, size + 1), b""
+        stored, plain = bytes_at(name, 0, size + 1), b""
         if len(stored) != size:
             return b""
         if stored.startswith(b"{"):

@@ -19,7 +19,7 @@ from typing import IO, Any
 import cloudpickle
 
 from stream.errors import DataError, Stopped, StreamError, speak_of_flags, speaks_of_flags
-from stream.running.host import tune_process
+from stream.running.tuning import tune_process
 
 # A terminal or a scheduler sends these to all of a job's processes. Only the run acts on them.
 _RUNS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

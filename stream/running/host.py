@@ -1,9 +1,7 @@
 """What the program that starts a run gives it, beside the options."""
 
-import ctypes
-import gc
+import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -19,18 +17,6 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 # For a thread to run in order. None ends it.
 Calls = SimpleQueue[Call[Any] | None]
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def tune_process() -> None:
-    """For a host that has the process to itself."""
-    # A run makes millions of short-lived objects, and hardly a cycle.
-    gc.set_threshold(100_000)
-    # glibc would hand each batch's memory back to the system, and fault it in again for the next.
-    with suppress(OSError, AttributeError):  # Other C libraries have no such call.
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 32 << 20)
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 8 << 20)
 
 
 @dataclass
@@ -64,6 +50,10 @@ class Host:
         if tokenizer := load_tokenizer(settings):
             self.loaded.append(tokenizer)
         return tokenizer
+
+    def reports(self, settings: Settings) -> list[str]:
+        """The files that a run writes beside its output, and that may lie in its folder."""
+        return [os.fspath(path) for path in (settings.rejects, *self.protected_paths) if path is not None]
 
     def start(self, name: str, work: Callable[[], Result]) -> Job[Result]:
         with stopped_by(lambda: self.stop.is_set):

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import os
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, aclosing, closing
 from dataclasses import replace
@@ -76,7 +75,6 @@ def run_shard(
     preceding: Sequence[Manifest] = (),
 ) -> Ended:
     """One shard of a folder, or its one stream. That may go on from the last shard, after the `preceding` ones."""
-    reports = [os.fspath(path) for path in (settings.rejects, *host.protected_paths) if path is not None]
 
     def with_preceding(stats: Stats) -> Stats:
         return Stats.total([earlier_total, stats], settings.pack_size) if preceding else stats
@@ -84,7 +82,7 @@ def run_shard(
     earlier_total, watch = Stats.total([each.stats for each in preceding], settings.pack_size), host.watch
     if preceding:
         host = replace(host, watch=lambda progress: watch(progress._replace(stats=with_preceding(progress.stats))))
-    with claim_folder(location, settings, reports, lambda: host.stop.is_set, preceding) as folder:
+    with claim_folder(location, settings, host.reports(settings), lambda: host.stop.is_set, preceding) as folder:
         saved, protected = folder.saved(), (folder.location, *host.protected_paths)
         earlier = Earlier(saved, folder.siblings, folder.offered, keeps_splits=not folder.is_of_earlier_release)
         plan = make_plan(source, settings, protected, earlier, host.date, listings)

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stream.errors import DataError, ResumeError
-from stream.planning.plan import Plan
 from stream.running.host import Host
 from stream.settings import Settings
 from stream.stored.manifest import is_complete
@@ -14,6 +13,7 @@ from stream.tokenizer.model_files import ModelFiles, find_model_files
 from stream.tokenizer.template_files import read_templates, template_fingerprint
 
 if TYPE_CHECKING:
+    from stream.planning.plan import Plan
     from stream.tokenizer.tokenizer import Tokenizer
 
 
@@ -46,7 +46,7 @@ def files_for_others(settings: Settings, sources: list[Settings]) -> ModelFiles 
 class RunTokenizer:
     """Its `facts` are worked out only for a run that is `recorded`, or that has packed inputs to hold against them."""
 
-    def __init__(self, plan: Plan, host: Host, *, is_recorded: bool) -> None:
+    def __init__(self, plan: "Plan", host: Host, *, is_recorded: bool) -> None:
         self._plan = plan
         self._host = host
         self._needs_facts = is_recorded or bool(plan.inheritance.claims)

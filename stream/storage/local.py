@@ -61,10 +61,11 @@ def _polled_chunks(descriptor: int, size: int) -> Chunks:
             return
 
 
-def first_bytes(name: str, size: int) -> bytes:
+def bytes_at(name: str, start: int, size: int) -> bytes:
+    """With the fewest system calls, for a look at each of very many files."""
     descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        return os.read(descriptor, size)
+        return os.pread(descriptor, size, start)
     finally:
         os.close(descriptor)
 

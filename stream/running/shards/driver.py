@@ -171,8 +171,7 @@ class _Job:
     def _for_shards(self, count: int, listings: Listings | None, begun: Shards) -> ShardedJob:
         settings, protected = self.settings, self.host.protected_paths
         if listings and count > 1 and begun.count is None:
-            reports = [os.fspath(path) for path in (*protected, settings.rejects) if path is not None]
-            begun.note_dealt(chain.from_iterable(listings.values()), count, settings, reports)
+            begun.note_dealt(chain.from_iterable(listings.values()), count, settings, self.host.reports(settings))
         elif listings and (dealt := begun.dealt()):
             listings = {
                 name: [replace(each, dealt_size=dealt.get(each.label)) for each in own]

@@ -8,11 +8,11 @@ from typing import Any
 
 from stream.errors import SettingsError, Stopped, speak_of_flags
 from stream.planning.shard_count import Listings
-from stream.running.host import tune_process
 from stream.running.shards.board import Board
 from stream.running.shards.ray_connection import connected
 from stream.running.shards.task import REPORT_SECONDS, News, Outcome, ShardedJob, ShardPacker
 from stream.running.sizing import thread_variables
+from stream.running.tuning import tune_process
 from stream.settings import Settings
 from stream.storage.listing import list_inputs
 from stream.storage.paths import is_regular_or_new

@@ -169,7 +169,7 @@ static int add_text(Batch *batch, PyObject *text) {
 
 /* ---- Encoding them ---- */
 
-/* The tasks of one thread, and where in the output their ids begin. */
+/* The tasks of one thread, and where in the scratch their ids begin. */
 typedef struct { const Batch *batch; Task *first, *end; int32_t *start; Work work; pthread_t thread; } Share;
 
 static void put_ids(Work *work, PyObject *ids) {
@@ -211,52 +211,64 @@ static size_t most_ids_beside(const Batch *batch) {
     return 2 + (PyBytes_GET_SIZE(batch->opening) + PyBytes_GET_SIZE(batch->ending)) / sizeof(int32_t);
 }
 
-/* The end of the ids, or NULL if memory ran out. Each thread writes where it cannot meet the next. */
-static int32_t *put_batch(const Batch *batch, int32_t *out, int threads) {
-    Share shares[MOST_THREADS];
+/* Each thread writes where it cannot meet the next. One that cannot be started is stood in for. */
+static void put_shares(const Batch *batch, Share *shares, int threads, int32_t *scratch) {
     Task *task = batch->tasks, *last = task + batch->count;
     size_t bytes = 0;
     for (int each = 0; each < threads; each++) {
         size_t before = bytes + (task - batch->tasks) * most_ids_beside(batch) + each * CACHED_IDS;
-        shares[each] = (Share){.batch = batch, .first = task, .start = out + before};
+        shares[each] = (Share){.batch = batch, .first = task, .start = scratch + before};
         for (; task < last && bytes <= batch->bytes * (each + 1) / threads; task++)
             bytes += task->stretch.end - task->stretch.start;
         shares[each].end = task;
     }
-    int started = 1, out_of_memory = 0;
+    int started = 1;
     while (started < threads && !pthread_create(&shares[started].thread, NULL, put_share, shares + started)) started++;
     for (int each = 0; each < threads; each++) {
-        Share *share = shares + each;
-        if (each && each < started) pthread_join(share->thread, NULL);
-        else put_share(share);
-        size_t count = share->work.out - share->start;
-        out = (int32_t *)memmove(out, share->start, count * sizeof(int32_t)) + count;
-        out_of_memory |= share->work.out_of_memory;
+        if (each && each < started) pthread_join(shares[each].thread, NULL);
+        else put_share(shares + each);
     }
-    return out_of_memory ? NULL : out;
 }
 
-static PyObject *encoded(const Batch *batch, Py_ssize_t texts, int threads) {
-    threads = Py_MAX(1, Py_MIN(Py_MIN(threads, MOST_THREADS), (int64_t)(batch->bytes / FEWEST_BYTES_A_THREAD)));
-    size_t most_ids = batch->bytes + batch->count * most_ids_beside(batch) + threads * CACHED_IDS;
-    PyObject *ids = PyBytes_FromStringAndSize(NULL, most_ids * sizeof(int32_t));
-    if (!ids) return NULL;
-    int32_t *start = (int32_t *)PyBytes_AS_STRING(ids), *end;
-    Py_BEGIN_ALLOW_THREADS
-    end = put_batch(batch, start, threads);
-    Py_END_ALLOW_THREADS
-    PyObject *bounds = end ? PyBytes_FromStringAndSize(NULL, (texts + 1) * sizeof(int64_t)) : PyErr_NoMemory();
-    if (!bounds || _PyBytes_Resize(&ids, (end - start) * sizeof(int32_t))) {
-        Py_XDECREF(ids);
-        Py_XDECREF(bounds);
-        return NULL;
+static PyObject *joined_ids(const Share *shares, int threads) {
+    size_t count = 0;
+    for (const Share *share = shares; share < shares + threads; share++) {
+        if (share->work.out_of_memory) return PyErr_NoMemory();
+        count += share->work.out - share->start;
     }
+    PyObject *ids = PyBytes_FromStringAndSize(NULL, count * sizeof(int32_t));
+    char *out = ids ? PyBytes_AS_STRING(ids) : NULL;
+    for (const Share *share = shares; ids && share < shares + threads; share++) {
+        size_t size = (share->work.out - share->start) * sizeof(int32_t);
+        out = (char *)memcpy(out, share->start, size) + size;
+    }
+    return ids;
+}
+
+static PyObject *bounds_of(const Batch *batch, Py_ssize_t texts) {
+    PyObject *bounds = PyBytes_FromStringAndSize(NULL, (texts + 1) * sizeof(int64_t));
+    if (!bounds) return NULL;
     int64_t *bound = (int64_t *)PyBytes_AS_STRING(bounds), total = *bound = 0;
     for (const Task *task = batch->tasks; task < batch->tasks + batch->count; task++) {
         total += task->count;
         if (task->stretch.token == NONE) *++bound = total;
     }
-    return Py_BuildValue("NN", ids, bounds);
+    return bounds;
+}
+
+/* The ids are copied out of a scratch. Shrinking that would make glibc map fresh pages for every batch. */
+static PyObject *encoded(const Batch *batch, Py_ssize_t texts, int threads) {
+    threads = Py_MAX(1, Py_MIN(Py_MIN(threads, MOST_THREADS), (int64_t)(batch->bytes / FEWEST_BYTES_A_THREAD)));
+    size_t most_ids = batch->bytes + batch->count * most_ids_beside(batch) + threads * CACHED_IDS;
+    int32_t *scratch = PyMem_RawMalloc(most_ids * sizeof(int32_t));
+    if (!scratch) return PyErr_NoMemory();
+    Share shares[MOST_THREADS];
+    Py_BEGIN_ALLOW_THREADS
+    put_shares(batch, shares, threads, scratch);
+    Py_END_ALLOW_THREADS
+    PyObject *ids = joined_ids(shares, threads);
+    PyMem_RawFree(scratch);
+    return ids ? Py_BuildValue("NN", ids, bounds_of(batch, texts)) : NULL;
 }
 
 /* encode(tables, texts, parse_special, opening, ending, normalize, threads) gives the ids and bounds of a FlatIds.
