@@ -42,7 +42,7 @@ class Folder:
         (first, reference), *_ = manifests.items()
         missing = [str(shard) for shard in range(first.shards) if (shard, first.shards) not in manifests]
         named = ", ".join(missing[:_NAMED]) + f" and {len(missing) - _NAMED} more" * (len(missing) > _NAMED)
-        problems = [f"of {first.shards} shards, these are missing: {named}"] if missing else []
+        problems = [f"of {first.shards} shards, these have not begun or are missing: {named}"] if missing else []
         for names, manifest in manifests.items():
             who = f"shard {names.shard}/{names.shards}" if names.shards > 1 else "the run"
             if not manifest.complete:

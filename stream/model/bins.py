@@ -54,7 +54,7 @@ class Bin:
         return labels_of(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain lists, as in a row of JSONL: with `labels` if there is a mask, and `real_lengths` if padding."""
+        """Plain lists, as in a row of JSONL: with any `sources`, `labels` if a mask, and `real_lengths` if padding."""
         row: dict[str, Any] = {"input_ids": self.input_ids.tolist(), "seq_lengths": self.seq_lengths.tolist()}
         if self.loss_mask is not None:
             row["labels"] = self.labels.tolist()

@@ -49,7 +49,7 @@ def test_shards_together_hold_the_sequences_of_one_run(shards):
     expected = sorted(sequences(stream.pack("in", **OPTIONS)))
     for shard in range(shards):
         if shard == 1:
-            with pytest.raises(stream.DataError, match=f"of {shards} shards, these are missing: 1"):
+            with pytest.raises(stream.DataError, match=f"of {shards} shards, these have not begun or are missing: 1"):
                 stream.BinReader("out")
             interrupted(1, shard=(shard, shards))
             with pytest.raises(stream.DataError, match=f"shard 1/{shards} is unfinished"):

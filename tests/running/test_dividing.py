@@ -6,13 +6,13 @@ import random
 import shutil
 import signal
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 from inside_kit import FolderRun, Stopped, command_with_megabytes_of, count_megabytes_of, faults_in
-from support import files_in, jsonl, own_threads, rows, run, sequences, wait_until
+from support import files_in, is_alive, jsonl, own_threads, rows, run, sequences, wait_until
 
 import stream
 from stream import Recipe, RecipeSource
@@ -318,9 +318,11 @@ def test_verify_shows_how_far_each_shard_is():
     manifest = json.loads(Path("out/manifest-00001-of-00004.json").read_text())
     done = run("verify", "out")
     lines = done.stderr.decode().splitlines()
-    assert done.returncode == 1 and "of 4 shards, these are missing: 2, 3" in lines[0]
+    assert done.returncode == 1 and "of 4 shards, these have not begun or are missing: 2, 3" in lines[0]
     counts = f"of 1 inputs read, {manifest['stats']['records_read']} records and {len(manifest['parts'])} part"
     assert len(lines) == 2 and "shard 1/4 is unfinished" in lines[1] and counts in lines[1]
+    resumed = subprocess.run(arguments(), capture_output=True, text=True)
+    assert resumed.returncode == 0 and "resuming with 1 of 4 shards finished" in resumed.stderr
 
 
 def test_an_append_adds_one_part_after_all_bins_and_knows_every_shards_inputs(everything):
@@ -405,11 +407,6 @@ def drained(process, pipe):
     os.set_blocking(pipe.fileno(), False)
     wait_until(lambda: (pipe.read(1 << 20), process.poll())[1] is not None)
     return process.returncode, process.stderr.read()
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize("event", ["Ctrl-C", "a process is killed", "the command is killed"])

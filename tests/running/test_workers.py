@@ -20,7 +20,7 @@ import psutil
 import pytest
 from inside_kit import Stopped
 from public_kit import TEMPLATE, assistant, user
-from support import jsonl, needs, own_threads, rows, run, sequences, started, wait_until
+from support import is_alive, jsonl, needs, own_threads, rows, run, sequences, started, wait_until
 
 import stream
 from stream.running import sizing
@@ -41,13 +41,6 @@ def here(tmp_path, monkeypatch):
 def workers_of(pid):
     children = psutil.Process(pid).children()
     return [each for each in children if is_alive(each) and "stream.running.workers.worker" in each.cmdline()]
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def texts(count, start=0):

@@ -6,6 +6,7 @@ import random
 import sys
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -14,6 +15,8 @@ from tokenizer_kit import BPE_SEEDS, COMPILES, added, check, needs_c, packed, re
 
 import stream
 from stream.tokenizer.definition import Definition
+from stream.tokenizer.engines import characters as characters_module
+from stream.tokenizer.engines.builtin import engine as engine_module
 from stream.tokenizer.engines.builtin.engine import BuiltinEngine
 from stream.tokenizer.model_files import byte_alphabet
 
@@ -113,7 +116,7 @@ def test_any_merges_and_added_tokens_give_the_ids_of_tokenizers(byte_level, form
         chances = {"special": 0.5, "lstrip": 0.25, "rstrip": 0.25, "single_word": 0.1, "normalized": 0.4}
         chances["lstrip"] *= not name.isspace()  # On which tokenizers 0.23 can panic.
         flags = markers[name] = {flag: draw.random() < chance for flag, chance in chances.items()}
-        flags["normalized"] &= not (normalizer and (flags["single_word"] or flags["rstrip"] or not name.isascii()))
+        flags["normalized"] &= not (normalizer and (flags["single_word"] or flags["rstrip"]))
     merges, words = drawn_merges(draw), drawn_texts(draw, count=20) + draw.sample(PARTS, 20)
     tokenizer = byte_level(merges, FORMS[form], markers, words, normalizer, ignore_merges=draw.random() < 0.5)
     texts = drawn_texts(draw, PARTS + MARKERS) + words
@@ -163,6 +166,40 @@ def test_nfc_is_that_of_tokenizers_even_where_python_knows_more_or_less(byte_lev
         "\u1100\u1161",
     ]
     check(tokenizer, texts)
+
+
+def test_a_long_run_of_marks_is_not_left_to_python_which_takes_quadratic_time(byte_level, monkeypatch):
+    tokenizer = byte_level([], normalizer=NFC)
+    check(tokenizer, ["a\u0301\u0323"])
+    monkeypatch.setattr(characters_module, "unicodedata", SimpleNamespace(unidata_version=unicodedata.unidata_version))
+    check(tokenizer, ["a" + "\u0301" * 500 + "\u0323" * 500])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "ignore_merges"),
+    [("中文", "中文", True), ("     ", "a     ", True), ("Ġ中", " 中", True), ("\v", "a\v", False)],
+)
+def test_a_token_that_is_not_spelled_in_bytes_counts_as_in_tokenizers(byte_level, name, text, ignore_merges):
+    alphabet = [*(each for each in ALPHABET if each != spelled("\v")), name]
+    folder, definition = byte_level([], alphabet=alphabet, ignore_merges=ignore_merges)
+    assert packed(folder, [text])[0] == reference(definition, [text])
+
+
+def test_a_negative_id_is_refused(byte_level):
+    _, definition = byte_level([("a", "b")], vocab={"a": 0, "b": -1, "ab": 1})
+    with pytest.raises(ValueError, match="negative"):
+        BuiltinEngine(Definition.parse(definition.encode()))
+
+
+def test_a_run_does_not_resume_beside_another_tokenizers(file, monkeypatch):
+    source, options = file(b'{"text": "a"}\n' * 99), {"tokenizer": "bytes", "pack_size": 2, "open_bins": 1}
+    with stream.pack(source, **options) as first:
+        next(first)
+        state = first.state_dict()
+    monkeypatch.setattr(engine_module, "installed_version", lambda _: "99")
+    (second := stream.pack(source, **options)).load_state_dict(state)
+    with pytest.raises(stream.ResumeError, match="now builtin 1 beside tokenizers 99"):
+        list(second)
 
 
 @pytest.mark.skipif(not COMPILES, reason="only tokenizers 1.x has this form")

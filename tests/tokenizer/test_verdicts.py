@@ -62,3 +62,16 @@ def test_a_cache_that_is_damaged_or_cannot_be_written_only_costs_a_probe(empty_c
     assert (packed(), verdict.read_bytes()) == ((RIGHT, "fastokens"), whole)
     monkeypatch.setenv("STREAMPACK_CACHE", str(verdict))
     assert packed() == (RIGHT, "fastokens")
+
+
+@pytest.mark.parametrize(
+    ("engine", "module", "step"),
+    [
+        ("builtin", "stream.tokenizer.engines.builtin.native", "C compiler"),
+        ("fastokens", "fastokens", "install fastokens"),
+    ],
+)
+def test_an_engine_that_is_not_installed_says_how_to_get_it(empty_cache, monkeypatch, engine, module, step):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(stream.SettingsError, match=f"to resume a run that did, .*{step}"):
+        packed(engine=engine)

@@ -4,6 +4,7 @@ A folder keeps the number of shards that it was begun with. What is appended to 
 shard as one stream, so a small append makes one part, any source can be appended, and no bin changes its number.
 """
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,8 @@ from stream.stored.state import as_begun
 from stream.writing.claim import folder_settings
 from stream.writing.rejects import join_pieces
 from stream.writing.shards import Shards
+
+log = logging.getLogger("stream")
 
 
 class Cluster(Protocol):
@@ -149,6 +152,9 @@ class _Job:
         settings, job = self.settings, self._for_shards(count, listings, begun)
         board = Board(job, self.host, begun.manifests)
         self._join_rejects(begun)
+        if begun.first and not begun.are_level:
+            finished = sum(each.complete for each in begun.manifests.values())
+            log.info("resuming with %d of %d shards finished", finished, count)
         with as_one_run(count):
             if self.cluster:
                 self.cluster.run(job, board)

@@ -3,9 +3,12 @@
 It is asked once, through a tokenizer whose ids are the bytes that a step has left, and the answers are kept.
 """
 
+import os
+import threading
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -26,7 +29,7 @@ _CODE_POINTS = 0x110000
 # Nothing but private use is assigned or planned in the other planes.
 _PLANES = (range(0xD800), range(0xE000, 0x40000), range(0xE0000, 0xE1000))
 _LAST_MARK = "\u0345"  # Any other combining mark is put before it.
-_CHARS_AT_ONCE = 8192
+_TEXTS_AT_ONCE = 8192
 
 
 def character_kinds(*, are_digits_apart: bool) -> bytes:
@@ -40,7 +43,7 @@ def character_kinds(*, are_digits_apart: bool) -> bytes:
 def digits() -> str:
     """Those of the Digits step."""
     steps = [{"type": "Digits", "individual_digits": True}, _removing(r"[\s\S]{2,}")]
-    return _table("digits", lambda: _left_of((f"xx{char}xx" for char in _chars()), steps).encode()).decode()
+    return _table("digits", lambda: _left_of((f"xx{char}xx" for char in _chars()), _applying(steps)).encode()).decode()
 
 
 def combining_order() -> bytes:
@@ -49,7 +52,15 @@ def combining_order() -> bytes:
 
 
 def nfc(text: str, is_disputed: bool) -> str:
-    return _left_of([text], [], "NFC") if is_disputed else unicodedata.normalize("NFC", text)
+    if is_disputed:
+        return _left_of([text], _own_nfc(os.getpid(), threading.get_ident()))
+    return unicodedata.normalize("NFC", text)
+
+
+@lru_cache(maxsize=8)
+def _own_nfc(process: int, thread: int) -> TokenizersEngine:
+    """An engine serves one thread, and does not survive a fork."""
+    return _applying([], "NFC")
 
 
 def _table(name: str, make: Callable[[], bytes]) -> bytes:
@@ -60,7 +71,7 @@ def _table(name: str, make: Callable[[], bytes]) -> bytes:
 def _kinds() -> bytes:
     kinds, chars = bytearray([_OTHER]) * _CODE_POINTS, _chars()
     for kind, regex in _KINDS.items():
-        for char in _left_of(chars, [_removing(f"[^{regex}]+")]):
+        for char in _left_of(chars, _applying([_removing(f"[^{regex}]+")])):
             kinds[ord(char)] = kind
     return bytes(kinds)
 
@@ -74,7 +85,7 @@ def _order() -> bytes:
         order[ord(char)] = unicodedata.combining(char)
     for char in chain(set(asked).difference(composed), joiners, (c for c in composed if parts[c][0] in joiners)):
         order[ord(char)] = _MAY_CHANGE
-    answers = _left_of((f"{_LAST_MARK}{char}\n" for char in asked), [], "NFD").split("\n")
+    answers = _left_of((f"{_LAST_MARK}{char}\n" for char in asked), _applying([], "NFD")).split("\n")
     for char, answer in zip(asked, answers, strict=False):
         if answer != unicodedata.normalize("NFD", _LAST_MARK + char):
             # Its first part could compose with what follows it.
@@ -91,8 +102,7 @@ def _removing(regex: str) -> dict[str, Any]:
     return {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Removed", "invert": False}
 
 
-def _left_of(texts: Iterable[str], steps: list[dict[str, Any]], normalizer: str | None = None) -> str:
-    """The texts end to end, after these steps. A few go at a time, since tokenizers takes 100 bytes for each id."""
+def _applying(steps: list[dict[str, Any]], normalizer: str | None = None) -> TokenizersEngine:
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     definition = {
         "version": "1.0",
@@ -100,6 +110,11 @@ def _left_of(texts: Iterable[str], steps: list[dict[str, Any]], normalizer: str 
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, as_bytes]},
         "model": {"type": "BPE", "vocab": {char: byte for byte, char in enumerate(byte_alphabet())}, "merges": []},
     }
-    engine, given = TokenizersEngine(msgspec.json.encode(definition).decode()), list(texts)
-    groups = ("".join(given[start : start + _CHARS_AT_ONCE]) for start in range(0, len(given), _CHARS_AT_ONCE))
+    return TokenizersEngine(msgspec.json.encode(definition).decode())
+
+
+def _left_of(texts: Iterable[str], engine: TokenizersEngine) -> str:
+    """The texts end to end, after its steps. A few go at a time, since tokenizers takes 100 bytes for each id."""
+    given = list(texts)
+    groups = ("".join(given[start : start + _TEXTS_AT_ONCE]) for start in range(0, len(given), _TEXTS_AT_ONCE))
     return b"".join(bytes(iter(memoryview(engine.encode([group], False).ids).cast("i"))) for group in groups).decode()

@@ -35,6 +35,10 @@ def load_engine(definition: Definition, choice: str) -> tuple[Engine, IdFacts]:
         try:
             return probed(definition)
         except Exception as error:
+            if choice == name and isinstance(error, ModuleNotFoundError):
+                step = "reinstall streampack where there is a C compiler" if name == "builtin" else f"install {name}"
+                problem = f"the {name} engine is not installed; to use it, or to resume a run that did, {step}"
+                raise SettingsError(problem) from error
             if choice == name:
                 problem = f"--engine {name} cannot run this tokenizer ({error}); use --engine auto"
                 raise SettingsError(problem) from error

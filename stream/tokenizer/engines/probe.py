@@ -8,14 +8,15 @@ import msgspec
 
 from stream.threads import Job
 from stream.tokenizer.definition import Definition
-from stream.tokenizer.engines.builtin.engine import BuiltinEngine
+from stream.tokenizer.engines.builtin.engine import REVISION, BuiltinEngine
 from stream.tokenizer.engines.fastokens import FastokensEngine, for_fastokens
 from stream.tokenizer.engines.interface import NO_ENDS, Ends, Engine, installed_version
 from stream.tokenizer.engines.kept import Kept
 from stream.tokenizer.engines.reference import TokenizersEngine
+from stream.tokenizer.model_files import byte_alphabet
 
 # Raise it when `_verdict` checks more, or when its facts are worked out in another way.
-_REVISION = 3
+_REVISION = 4
 # Whether special tokens are parsed, and the ends.
 _MODES = [(False, NO_ENDS), (True, NO_ENDS), (False, Ends(array("i", [2, 0]).tobytes(), array("i", [1]).tobytes()))]
 _PROBES = [
@@ -50,7 +51,7 @@ def probed_fastokens(definition: Definition) -> tuple[Engine, IdFacts]:
 
 
 def probed_builtin(definition: Definition) -> tuple[Engine, IdFacts]:
-    return _probed(partial(BuiltinEngine, definition), BuiltinEngine.name, definition, definition)
+    return _probed(partial(BuiltinEngine, definition), f"builtin {REVISION}", definition, definition)
 
 
 def _probed(
@@ -84,6 +85,16 @@ def _texts(definition: Definition) -> list[str]:
     ]
 
 
+def _misspelled(definition: Definition) -> list[str]:
+    """Tokens with characters that stand for no byte. 1.x takes those for themselves, and 0.23 never meets them."""
+    if not (definition.model_option("byte_level") or "ByteLevel" in definition.pre_tokenizers()):
+        return []
+    spelling = {char: bytes([byte]) for byte, char in enumerate(byte_alphabet())}
+    known = set(spelling)
+    names = (name for name in definition.model_ids() if not known.issuperset(name))
+    return [b"".join(spelling.get(char) or char.encode() for char in name).decode(errors="ignore") for name in names]
+
+
 def _verdict(definition: Definition, loading: Job[Engine], texts: list[str]) -> Verdict:
     """What may go better next time, such as a lack of memory, is raised and so is not remembered."""
     reference = TokenizersEngine(definition.to_json())
@@ -91,6 +102,7 @@ def _verdict(definition: Definition, loading: Job[Engine], texts: list[str]) -> 
         # The other engines keep a stored id, where tokenizers numbers added tokens anew.
         if reference.token_id(token.content) != token.id:
             return f"tokenizers gives {token.content!r} another id than the stored one"
+    texts = texts + _misspelled(definition)
     expected = {mode: reference.encode(texts, *mode).each() for mode in _MODES}
     own_tokens = reference.own_tokens()
     del reference  # The other may be slower to load, and have yet to need the most memory.

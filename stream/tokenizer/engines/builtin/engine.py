@@ -11,12 +11,12 @@ from stream.tokenizer.definition import Definition
 from stream.tokenizer.engines.builtin.forms import Cut, Form, form_of, has_nfc
 from stream.tokenizer.engines.builtin.tables import Model, model_of, trie_of, whole_texts
 from stream.tokenizer.engines.characters import character_kinds, combining_order, nfc
-from stream.tokenizer.engines.interface import NO_ENDS, Ends, FlatIds, thread_limit
+from stream.tokenizer.engines.interface import NO_ENDS, Ends, FlatIds, installed_version, thread_limit
 from stream.tokenizer.engines.kept import Kept
 
 _NATIVE = "stream.tokenizer.engines.builtin.native"
-# Raise it when a `Model` is made in another way.
-_REVISION = 1
+# Tables and verdicts are kept under it. Raise it when the engine makes, accepts or encodes anything otherwise.
+REVISION = 1
 # With more than these, the other stages are the slower ones.
 _MOST_THREADS = 8
 # With the tokens that merges do not make.
@@ -39,21 +39,20 @@ class BuiltinEngine:
 
     def __init__(self, definition: Definition) -> None:
         form = form_of(definition)
-        try:
-            self._native: Any = importlib.import_module(_NATIVE)
-        except ModuleNotFoundError:  # No ValueError, since that would be remembered for the definition.
-            raise ImportError("streampack was installed without its compiled modules") from None
+        self._native: Any = importlib.import_module(_NATIVE)
         self._definition = definition
         self._threads = min(thread_limit() or _MOST_THREADS, allowed_cores(), _MOST_THREADS)
         self._added_ids = {token.content: token.id for token in definition.added_tokens()}
         self._added_names = {token_id: name for name, token_id in self._added_ids.items()}
         self._normalize = nfc if has_nfc(definition) else None
-        kept = Kept[_Made]("tables", (_REVISION, definition.digest), _Made)
+        kept = Kept[_Made]("tables", (REVISION, definition.digest), _Made)
         model, unmerged = kept.read_or_make(partial(self._model, form))
-        trie, unmatched = trie_of(definition, form, unmerged)
+        order = combining_order() if self._normalize else b""
+        trie, unmatched = trie_of(definition, form, unmerged, order)
         has_regex, are_digits_apart = form.cut > Cut.NOWHERE, form.cut == Cut.GPT2 and form.most_digits == 1
         kinds = character_kinds(are_digits_apart=are_digits_apart) if has_regex else b""
-        self._tables = self._native.tables(form, model, trie, kinds, combining_order() if self._normalize else b"")
+        self._tables = self._native.tables(form, model, trie, kinds, order)
+        self._has_characters = bool(kinds or order)
         self._unmatched = TokenFinder(unmatched) if unmatched else None
 
     def _model(self, form: Form) -> _Made:
@@ -94,5 +93,5 @@ class BuiltinEngine:
         return FlatIds(ids, memoryview(bounds).cast("q"))
 
     def version(self) -> str:
-        """All that it knows of Unicode comes from `tokenizers`, so this need never change."""
-        return "1"
+        """The ids of rare characters are those of the `tokenizers` from which it has learned them."""
+        return f"1 beside tokenizers {installed_version('tokenizers')}" if self._has_characters else "1"

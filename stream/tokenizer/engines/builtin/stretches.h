@@ -32,17 +32,21 @@ static Stretch next_stretch(const Tables *tables, int root, int parse_special, T
     return (Stretch){first, *at = end, NONE};
 }
 
+/* Python takes quadratic time to order a run of marks, so a longer one is left to `tokenizers`. */
+#define MOST_MARKS 64
+
 /* Unicode's quick check: 0 if the text is surely in NFC, and otherwise MAY_CHANGE or DISPUTED. */
 static int nfc_check(const Tables *tables, Text at, Text end) {
-    int worst = 0, before = 0;
+    int worst = 0, before = 0, marks = 0;
     while (at < end) {
         uint64_t word;
         if (end - at >= 8 && (memcpy(&word, at, 8), !(word & 0x8080808080808080))) {
-            at += 8, before = 0;
+            at += 8, before = marks = 0;
             continue;
         }
         int order = tables->order[next_char(&at)];
-        if (order == DISPUTED) return DISPUTED;
+        marks = order ? marks + 1 : 0;
+        if (order == DISPUTED || marks > MOST_MARKS) return DISPUTED;
         if (order == MAY_CHANGE || (order && order < before)) worst = MAY_CHANGE;
         before = order;
     }

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stream.tokenizer.definition import METASPACE, AddedToken, Definition
-from stream.tokenizer.engines.builtin.forms import Cut, Form, has_nfc
+from stream.tokenizer.engines.builtin.forms import Cut, Form
 from stream.tokenizer.model_files import byte_alphabet
 
 # As in tables.h.
@@ -35,14 +35,16 @@ class Model(NamedTuple):
 def model_of(definition: Definition, ids: dict[str, int], form: Form) -> Model:
     if len(set(ids.values())) < len(ids):
         raise ValueError("its tokens share ids")
+    if not 0 <= min(ids.values(), default=0) <= max(ids.values(), default=0) <= _LARGEST_ID:
+        raise ValueError("an id is negative or too large")
     merges = array("i")
     try:
         for left, right in _merges(definition):
             merges.extend((ids[left], ids[right], ids[left + right]))
     except KeyError as error:
         raise ValueError("a merge has a token that is not in its vocabulary") from error
-    if max(ids.values(), default=0) > _LARGEST_ID or len(merges) // 3 > _MOST_MERGES:
-        raise ValueError("it has too many tokens or merges")
+    if len(merges) // 3 > _MOST_MERGES:
+        raise ValueError("it has too many merges")
     if form.cut == Cut.UNJOINED:
         return _model_of_characters(definition, ids, merges.tobytes())
     byte_ids = array("i", [ids.get(name, _NONE) for name in byte_alphabet()])
@@ -91,10 +93,11 @@ def whole_texts(ids: dict[str, int]) -> dict[str, int]:
     return texts
 
 
-def trie_of(definition: Definition, form: Form, unmerged: dict[str, int]) -> tuple[bytes, list[str]]:
+def trie_of(definition: Definition, form: Form, unmerged: dict[str, int], order: bytes) -> tuple[bytes, list[str]]:
     """The tokens that the C code matches, and the added ones that it does not, which a text must not spell.
 
     `unmerged` has the pieces that are one token under `ignore_merges`, although their merges would not make it.
+    `order` is the `combining_order` under NFC, and otherwise empty.
     """
     tokens = [token for token in definition.added_tokens() if token.content]
     if len({token.content for token in tokens}) < len(tokens):
@@ -105,7 +108,7 @@ def trie_of(definition: Definition, form: Form, unmerged: dict[str, int]) -> tup
     for token in tokens:
         is_hard = token.single_word or (token.rstrip and may_overlap) or (token.normalized and form.cut == Cut.UNJOINED)
         if token.normalized:
-            _check_normalized(token, definition, form, is_hard)
+            _check_normalized(token, form, order, is_hard)
         if is_hard:
             others.append(token.content)
             continue
@@ -120,11 +123,11 @@ def trie_of(definition: Definition, form: Form, unmerged: dict[str, int]) -> tup
     return _rows(chain(ends, ((*edge, node, 0) for edge, node in edges.items()))), others
 
 
-def _check_normalized(token: AddedToken, definition: Definition, form: Form, is_hard: bool) -> None:
+def _check_normalized(token: AddedToken, form: Form, order: bytes, is_hard: bool) -> None:
     """A text could hold such a token once it is normalized, and not spell it before."""
     if form.cut == Cut.UNJOINED and {" ", METASPACE} & set(token.content):
         raise ValueError("an added token matches spaces after they are replaced")
-    if has_nfc(definition) and (is_hard or not token.content.isascii()):
+    if order and (is_hard or any(order[ord(char)] for char in token.content)):
         raise ValueError(f"{token.content!r} is matched after NFC")
 
 
