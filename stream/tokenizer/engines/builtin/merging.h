@@ -94,16 +94,16 @@ static inline int32_t first_symbols(const Tables *tables, Symbol *symbols, Text 
 
 /* As in `tokenizers`: of all neighbours that can merge, those of the lowest rank do, and of those the leftmost. */
 static void put_merged(Work *work, Text start, Text end, int has_lead) {
+    const Tables *tables = work->tables;
     Text after = start;
-    const Row *whole = NULL;
-    if (work->tables->starts_token[UNMERGED_TOKENS][*start]) whole = next_token(work->tables, UNMERGED_TOKENS, &after, end);
+    const Row *whole = tables->starts[UNMERGED_TOKENS] ? next_token(tables, UNMERGED_TOKENS, &after, end) : NULL;
     if (whole && after == end) {
         *work->out++ = whole->id;
         return;
     }
     if (!make_room(work, end - start + 1)) return;
     Symbol *symbols = work->symbols;
-    int32_t count = first_symbols(work->tables, symbols, start, end, has_lead);
+    int32_t count = first_symbols(tables, symbols, start, end, has_lead);
     int has_heap = count >= FEWEST_IN_HEAP;
     for (int32_t place = 0; place < count; place++) {
         symbols[place].previous = place - 1, symbols[place].next = place + 1 < count ? place + 1 : NONE;
@@ -113,7 +113,7 @@ static void put_merged(Work *work, Text start, Text end, int has_lead) {
         int32_t place = (uint32_t)turn;
         Symbol *left = symbols + place;
         work->turns[left->next] = NO_MERGE;
-        left->id = work->tables->merges.merged_ids[turn >> 32], left->next = symbols[left->next].next;
+        left->id = tables->merges.merged_ids[turn >> 32], left->next = symbols[left->next].next;
         if (left->next != NONE) symbols[left->next].previous = place;
         offer(work, place, has_heap);
         if (left->previous != NONE) offer(work, left->previous, has_heap);
@@ -177,6 +177,7 @@ static void put_pieces(Work *work, Text at, Text end, int has_lead) {
             at = after;
         }
         pieces[count].start = at;
-        for (int each = 0; each < count; each++) put_piece(work, pieces + each, pieces[each + 1].start, has_lead && !each);
+        for (int each = 0; each < count; each++)
+            put_piece(work, pieces + each, pieces[each + 1].start, has_lead && !each);
     }
 }

@@ -34,7 +34,8 @@ static int fill(Map *map, PyObject *rows) {
     for (map->shift = 63; size < 2 * count; size *= 2) map->shift--;
     if (!(map->rows = PyMem_RawMalloc(size * sizeof(Row)))) return PyErr_NoMemory(), 0;
     memset(map->rows, 0xFF, size * sizeof(Row));
-    for (const Row *row = (const Row *)PyBytes_AS_STRING(rows); count--; row++) *find(map, row->left, row->right) = *row;
+    for (const Row *row = (const Row *)PyBytes_AS_STRING(rows); count--; row++)
+        *find(map, row->left, row->right) = *row;
     return 1;
 }
 
@@ -83,12 +84,13 @@ static void free_tables(PyObject *capsule) {
     PyMem_RawFree(tables);
 }
 
-/* tables(form, (chars, byte_ids, merges, joins), trie, kinds, order). The maps come as Rows, and `joins` as pairs. */
+/* tables(form, (chars, byte_ids, merges, joins), trie, kinds, order). A Map comes as Rows. */
 static PyObject *make_tables(PyObject *module, PyObject *arguments) {
     Form form;
     PyObject *chars, *byte_ids, *merges, *joins, *trie, *kinds, *order;
-    if (!PyArg_ParseTuple(arguments, "(iiipp)(SSSS)SSS", &form.cut, &form.lead, &form.most_digits, &form.has_contractions,
-                          &form.marks_are_letters, &chars, &byte_ids, &merges, &joins, &trie, &kinds, &order))
+    if (!PyArg_ParseTuple(arguments, "(iiipp)(SSSS)SSS", &form.cut, &form.lead, &form.most_digits,
+                          &form.has_contractions, &form.marks_are_letters, &chars, &byte_ids, &merges, &joins, &trie,
+                          &kinds, &order))
         return NULL;
     Tables *tables = PyMem_RawCalloc(1, sizeof(Tables));
     PyObject *capsule = tables ? PyCapsule_New(tables, "tables", free_tables) : PyErr_NoMemory();
@@ -155,7 +157,8 @@ static int add_text(Batch *batch, PyObject *text) {
         int is_first = at == start;
         Stretch stretch = next_stretch(batch->tables, RAW_TOKENS, batch->parse_special, &at, end);
         if (may_change && !normalize(batch, &stretch)) return 0;
-        if (stretch.end - stretch.start >= INT32_MAX) return PyErr_SetString(PyExc_ValueError, "the text is too long"), 0;
+        if (stretch.end - stretch.start >= INT32_MAX - 1)
+            return PyErr_SetString(PyExc_ValueError, "the text is too long"), 0;
         if (batch->count == batch->room) {
             Task *more = PyMem_Realloc(batch->tasks, (batch->room = 2 * batch->room + 64) * sizeof(Task));
             if (!more) return PyErr_NoMemory(), 0;

@@ -58,7 +58,8 @@ static inline uint64_t *place_of(const Merges *merges, uint64_t pair, int which)
 /* NO_RANK unless the two merge. It has no branch, so that several calls wait for memory together. */
 static inline uint32_t rank_of(const Merges *merges, int32_t left, int32_t right) {
     uint64_t pair = (uint64_t)left << ID_BITS | right;
-    uint64_t one = *place_of(merges, pair, 0) ^ pair << RANK_BITS, other = *place_of(merges, pair, 1) ^ pair << RANK_BITS;
+    uint64_t one = *place_of(merges, pair, 0) ^ pair << RANK_BITS;
+    uint64_t other = *place_of(merges, pair, 1) ^ pair << RANK_BITS;
     uint64_t least = Py_MIN(one, other);
     return Py_MIN(least, NO_RANK);
 }
