@@ -227,14 +227,25 @@ def test_it_is_chosen_for_real_tokenizers_and_is_exact(model):
     assert packed(model, texts) == (reference(definition, texts), "builtin")
 
 
-def test_threads_that_share_the_cache_never_take_a_half_written_slot(byte_level):
-    """There are more words than slots, so that each is written again and again."""
-    draw = random.Random(0)
+def test_a_cache_that_threads_share_and_fill_again_and_again_gives_the_right_ids(byte_level):
+    """Each text has half a million words, nearly all new, which is about half of what the cache holds."""
+    draw, letters = random.Random(0), b"      abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZabcdef" * 4
     engine = BuiltinEngine(Definition.parse(byte_level([])[1].encode()))
-    text = "".join(f" {bytes(draw.choices(b'abcdefghijklmnop', k=5)).decode()}" for _ in range(700_000))
-    with ThreadPoolExecutor(4) as pool:
-        found = set(pool.map(lambda _: engine.encode([text], False).ids, range(12)))
-    assert [memoryview(ids).cast("i").tolist() for ids in found] == [list(text.encode())]
+
+    def is_right(text):
+        return engine.encode([text.decode()], False).ids == text.decode().encode("utf-32-le")
+
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(3):
+            first, second = (draw.randbytes(6_000_000).translate(letters) for _ in range(2))
+            assert all(pool.map(is_right, [first, first, second, second]))
+
+
+def test_pieces_that_differ_in_one_byte_or_in_length_are_told_apart(byte_level):
+    sizes = [*range(1, 70), 1023, 1024, 1025]
+    texts = [f"{'a' * place}b{'a' * (size - place - 1)}" for size in sizes for place in range(size)]
+    texts += [char * size for char in "a\0" for size in sizes]
+    check(byte_level([("a", "a"), ("b", "a")]), texts * 2)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from stream.tokenizer.engines.kept import Kept
 
 _NATIVE = "stream.tokenizer.engines.builtin.native"
 # Tables and verdicts are kept under it. Raise it when the engine makes, accepts or encodes anything otherwise.
-REVISION = 1
+REVISION = 2
 # With more than these, the other stages are the slower ones.
 _MOST_THREADS = 8
 # With the tokens that merges do not make.

@@ -1,19 +1,9 @@
-/* Turns pieces into ids. A piece is merged only if the cache, which all threads share, does not have it. */
+/* Merges the symbols of one piece. */
 
-#define CACHE_BITS 19
-#define KEY_BYTES 32
-#define CACHED_IDS 7
-/* So many pieces are found before any is looked up, to give their slots time to come from memory. */
-#define PIECES_AHEAD 64
 /* Among fewer symbols, looking at all is quicker than keeping a heap. */
 #define FEWEST_IN_HEAP 32
 #define NO_MERGE ((uint64_t)NO_RANK << 32)
 
-/* A `stamp` is the count of ids, whether the slot is being written, and in the higher bits how often it has been. */
-enum { COUNT = 7, BUSY = 8 };
-/* The key is the piece's bytes, then zeros, and last its size and whether a space leads it. */
-struct Slot { uint64_t key[KEY_BYTES / 8]; int32_t ids[CACHED_IDS]; _Atomic uint32_t stamp; };
-typedef struct { uint64_t key[KEY_BYTES / 8]; Slot *slot; Text start; } Piece;
 typedef struct { int32_t id, previous, next; } Symbol;
 
 typedef struct {
@@ -119,65 +109,4 @@ static void put_merged(Work *work, Text start, Text end, int has_lead) {
         if (left->previous != NONE) offer(work, left->previous, has_heap);
     }
     for (int32_t place = 0; count && place != NONE; place = symbols[place].next) *work->out++ = symbols[place].id;
-}
-
-/* Its first half is ones, so a window into it masks the start of a key. */
-static const uint64_t key_mask[2 * KEY_BYTES / 8] = {UINT64_MAX, UINT64_MAX, UINT64_MAX, UINT64_MAX};
-
-/* Bytes can be read up to `limit`. A piece that is too long for a key gets no slot. */
-static inline void look_ahead(const Tables *tables, Piece *piece, Text start, Text end, Text limit, int has_lead) {
-    static const uint64_t factors[] = {0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93, 0xA0761D6478BD642F};
-    size_t size = end - start;
-    piece->start = start, piece->slot = NULL;
-    if (size >= KEY_BYTES) return;
-    /* Copies of a fixed size have no branch on the length, which a processor cannot predict. */
-    uint8_t padded[KEY_BYTES];
-    if (limit - start < KEY_BYTES) start = memcpy(memset(padded, 0, KEY_BYTES), start, size);
-    uint64_t hash = 0;
-    for (int word = 0; word < 4; word++) {
-        uint64_t key, mask;
-        memcpy(&key, start + 8 * word, 8), memcpy(&mask, (Text)key_mask + KEY_BYTES - size + 8 * word, 8);
-        key = (key & mask) | (word < 3 ? 0 : (uint64_t)(2 * size + has_lead) << (PY_LITTLE_ENDIAN ? 56 : 0));
-        hash += (piece->key[word] = key) * factors[word];
-    }
-    __builtin_prefetch(piece->slot = tables->cache + ((hash ^ hash >> 32) * factors[0] >> (64 - CACHE_BITS)));
-}
-
-/* A reader takes a slot only if its stamp is the same before and after, and a writer gives up if another is there. */
-static inline void put_piece(Work *work, const Piece *piece, Text end, int has_lead) {
-    Slot *slot = piece->slot;
-    int32_t *first = work->out;
-    uint32_t stamp = slot ? atomic_load_explicit(&slot->stamp, memory_order_acquire) : BUSY;
-    if (!(stamp & BUSY)) {
-        uint64_t differs = 0;
-        for (int word = 0; word < 4; word++) differs |= piece->key[word] ^ slot->key[word];
-        memcpy(first, slot->ids, sizeof slot->ids);
-        atomic_thread_fence(memory_order_acquire);
-        if (!(differs | (stamp ^ atomic_load_explicit(&slot->stamp, memory_order_relaxed)))) {
-            work->out += stamp & COUNT;
-            return;
-        }
-    }
-    put_merged(work, piece->start, end, has_lead);
-    if (stamp & BUSY || work->out - first > CACHED_IDS || work->out_of_memory) return;
-    if (!atomic_compare_exchange_strong(&slot->stamp, &stamp, stamp | BUSY)) return;
-    atomic_thread_fence(memory_order_release);
-    memcpy(slot->key, piece->key, KEY_BYTES), memcpy(slot->ids, first, sizeof slot->ids);
-    atomic_store_explicit(&slot->stamp, (stamp | COUNT | BUSY) + 1 + (work->out - first), memory_order_release);
-}
-
-/* It may write CACHED_IDS beyond the ids that it puts. */
-static void put_pieces(Work *work, Text at, Text end, int has_lead) {
-    const Tables *tables = work->tables;
-    Piece pieces[PIECES_AHEAD + 1];
-    for (int count; at < end; has_lead = 0) {
-        for (count = 0; count < PIECES_AHEAD && at < end; count++) {
-            Text after = after_piece(tables, at, end);
-            look_ahead(tables, pieces + count, at, after, end, has_lead && !count);
-            at = after;
-        }
-        pieces[count].start = at;
-        for (int each = 0; each < count; each++)
-            put_piece(work, pieces + each, pieces[each + 1].start, has_lead && !each);
-    }
 }

@@ -12,8 +12,8 @@
 #include "stretches.h"
 #include "pieces.h"
 #include "merging.h"
+#include "cache.h"
 
-#define CACHE_BYTES (sizeof(Slot) << CACHE_BITS)
 #define MOST_THREADS 16
 #define FEWEST_BYTES_A_THREAD 100000
 
@@ -80,7 +80,7 @@ static void free_tables(PyObject *capsule) {
     Tables *tables = PyCapsule_GetPointer(capsule, "tables");
     PyMem_RawFree(tables->chars.rows), PyMem_RawFree(tables->trie.rows), PyMem_RawFree(tables->merges.merged_ids);
     if (tables->merges.places) munmap(tables->merges.places, merges_bytes(&tables->merges));
-    if (tables->cache) munmap(tables->cache, CACHE_BYTES);
+    if (tables->cache) munmap(tables->cache, sizeof(Cache));
     PyMem_RawFree(tables);
 }
 
@@ -95,7 +95,7 @@ static PyObject *make_tables(PyObject *module, PyObject *arguments) {
     Tables *tables = PyMem_RawCalloc(1, sizeof(Tables));
     PyObject *capsule = tables ? PyCapsule_New(tables, "tables", free_tables) : PyErr_NoMemory();
     if (!capsule || !fill(&tables->chars, chars) || !fill_merges(&tables->merges, merges) || !fill(&tables->trie, trie) ||
-        !(tables->cache = mapped(CACHE_BYTES))) {
+        !(tables->cache = mapped(sizeof(Cache)))) {
         Py_XDECREF(capsule);
         return NULL;
     }
@@ -219,7 +219,7 @@ static void put_shares(const Batch *batch, Share *shares, int threads, int32_t *
     Task *task = batch->tasks, *last = task + batch->count;
     size_t bytes = 0;
     for (int each = 0; each < threads; each++) {
-        size_t before = bytes + (task - batch->tasks) * most_ids_beside(batch) + each * CACHED_IDS;
+        size_t before = bytes + (task - batch->tasks) * most_ids_beside(batch) + each * IDS_AT_ONCE;
         shares[each] = (Share){.batch = batch, .first = task, .start = scratch + before};
         for (; task < last && bytes <= batch->bytes * (each + 1) / threads; task++)
             bytes += task->stretch.end - task->stretch.start;
@@ -262,13 +262,16 @@ static PyObject *bounds_of(const Batch *batch, Py_ssize_t texts) {
 /* The ids are copied out of a scratch. Shrinking that would make glibc map fresh pages for every batch. */
 static PyObject *encoded(const Batch *batch, Py_ssize_t texts, int threads) {
     threads = Py_MAX(1, Py_MIN(Py_MIN(threads, MOST_THREADS), (int64_t)(batch->bytes / FEWEST_BYTES_A_THREAD)));
-    size_t most_ids = batch->bytes + batch->count * most_ids_beside(batch) + threads * CACHED_IDS;
+    size_t most_ids = batch->bytes + batch->count * most_ids_beside(batch) + threads * IDS_AT_ONCE;
     int32_t *scratch = PyMem_RawMalloc(most_ids * sizeof(int32_t));
     if (!scratch) return PyErr_NoMemory();
     Share shares[MOST_THREADS];
+    empty_if_full(batch->tables->cache);
+    batch->tables->cache->users++;
     Py_BEGIN_ALLOW_THREADS
     put_shares(batch, shares, threads, scratch);
     Py_END_ALLOW_THREADS
+    batch->tables->cache->users--;
     PyObject *ids = joined_ids(shares, threads);
     PyMem_RawFree(scratch);
     return ids ? Py_BuildValue("NN", ids, bounds_of(batch, texts)) : NULL;

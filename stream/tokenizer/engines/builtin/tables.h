@@ -27,7 +27,7 @@ typedef struct { Row *rows; int shift; } Map;
 /* Each merge is in one of two places that follow from its ids, as those ids and then its rank. */
 typedef struct { uint64_t *places; int shift; int32_t *merged_ids; } Merges;
 typedef struct { int cut, lead, most_digits, has_contractions, marks_are_letters; } Form;
-typedef struct Slot Slot;
+typedef struct Cache Cache;
 
 typedef struct {
     Form form;
@@ -39,7 +39,7 @@ typedef struct {
     /* How many bytes can start a token, and one of them. */
     int starts[ROOTS], a_start[ROOTS];
     uint8_t kinds[CODE_POINTS], order[CODE_POINTS];
-    Slot *cache;
+    Cache *cache;
 } Tables;
 
 /* The row of this key, or else the free one where it would go, whose id is NONE. */
