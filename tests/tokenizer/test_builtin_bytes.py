@@ -228,7 +228,7 @@ def test_it_is_chosen_for_real_tokenizers_and_is_exact(model):
 
 
 def test_a_cache_that_threads_share_and_fill_again_and_again_gives_the_right_ids(byte_level):
-    """Each text has half a million words, nearly all new, which is about half of what the cache holds."""
+    """Each text has half a million words, nearly all new, which is most of what the cache holds."""
     draw, letters = random.Random(0), b"      abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZabcdef" * 4
     engine = BuiltinEngine(Definition.parse(byte_level([])[1].encode()))
 
